@@ -1,0 +1,2 @@
+//! A RoCEv2 device in userspace: run RDMA programs with no hardware, kernel module or root.
+fn main() {}

@@ -1,0 +1,1 @@
+//! The softverbs device inside a process.

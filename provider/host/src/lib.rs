@@ -1,0 +1,1 @@
+//! What a kernel would share between the processes that use softverbs.

@@ -1,0 +1,1 @@
+//! The softverbs provider for rdma-core.

@@ -1,0 +1,1 @@
+//! The InfiniBand transport and connection manager as state machines.

@@ -1,0 +1,1 @@
+//! End-to-end tests, the interop harness and benchmarks.
