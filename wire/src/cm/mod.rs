@@ -1,0 +1,1 @@
+//! Connection manager messages.
