@@ -1,1 +1,32 @@
-//! End-to-end tests, the interop harness and benchmarks.
+//! The harness for end-to-end tests: real programs, run by an unprivileged user in private network namespaces.
+//!
+//! ```no_run
+//! use softverbs_tests::{Layout, Testbed};
+//!
+//! let bed = Testbed::new(Layout::Veth);
+//! let mut server = bed.server.run("ibv_rc_pingpong -g 0").spawn();
+//! server.await_tcp_port(18515);
+//! let client = bed.client.run("ibv_rc_pingpong -g 0").arg(bed.server.address()).succeed();
+//! bed.assert_link_used(&client);
+//! assert!(server.succeed().stdout.contains("1000 iters"));
+//! ```
+//!
+//! Everything here panics on failure, and a testbed that is dropped by a panic prints what each of its programs wrote.
+
+mod build;
+mod counters;
+mod host;
+mod namespace;
+mod program;
+mod scratch;
+mod testbed;
+
+pub use build::{CProgram, newer_rdma_core, optional_input, repository};
+pub use counters::Counters;
+pub use host::Host;
+pub use program::{Finished, Program, Running};
+pub use rustix::process::Signal;
+pub use testbed::{Layout, NETDEV, Testbed};
+
+/// The name that programs see.
+pub const DEVICE: &str = "softverbs0";
