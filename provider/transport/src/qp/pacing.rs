@@ -1,0 +1,127 @@
+//! How fast a requester sends, and how long it waits before it suspects a loss.
+
+use std::time::Duration;
+
+use crate::Time;
+
+/// The packets that may be in flight. Go-back-N resends all of them after a loss, so losses shrink it.
+#[derive(Debug)]
+pub(super) struct Window {
+    /// In eighths of a packet: each acknowledged packet adds one.
+    eighths: u32,
+}
+
+impl Window {
+    const LEAST: u32 = 8;
+    const MOST: u32 = 1 << 16;
+
+    #[inline]
+    pub fn packets(&self) -> u32 {
+        self.eighths / 8
+    }
+
+    #[inline]
+    pub fn grow(&mut self, acknowledged: u32) {
+        self.eighths = (self.eighths + acknowledged).min(Self::MOST * 8);
+    }
+
+    pub fn shrink(&mut self, in_flight: u32) {
+        self.eighths = (self.packets().min(in_flight) * 3 / 4).max(Self::LEAST) * 8;
+    }
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Window { eighths: Self::MOST * 8 }
+    }
+}
+
+/// How long a silence may last before a probe: twice the round trip, doubled by each probe until a round trip has
+/// been timed again. Round trips are timed from tick to tick, so the packet path never reads a clock.
+#[derive(Debug, Default)]
+pub(super) struct Patience {
+    round_trip: Duration,
+    doublings: u32,
+    /// When this many packets had been sent.
+    timing: Option<(Time, u64)>,
+}
+
+impl Patience {
+    const LEAST: Duration = Duration::from_micros(300);
+
+    pub fn duration(&self) -> Duration {
+        (self.round_trip * 2).max(Self::LEAST) * (1 << self.doublings)
+    }
+
+    pub fn observe(&mut self, now: Time, acknowledged: u64, sent: u64) {
+        if let Some((start, _)) = self.timing.take_if(|(_, awaited)| acknowledged >= *awaited) {
+            self.round_trip = (self.round_trip * 3 + (now - start)) / 4;
+            self.doublings = 0;
+        }
+        if sent > acknowledged {
+            self.timing.get_or_insert((now, sent));
+        }
+    }
+
+    pub fn probed(&mut self) {
+        // The next answer may be to the probe, so it times nothing.
+        self.timing = None;
+        self.doublings = (self.doublings + 1).min(10);
+    }
+
+    /// For an answer that shows a real loss: the probes were not too early.
+    pub fn vindicated(&mut self) {
+        self.doublings = 0;
+    }
+}
+
+/// A rate limit that each congestion notice tightens and that quiet loosens until it is gone.
+#[derive(Debug)]
+pub(super) struct Throttle {
+    packets_per_period: u32,
+    allowance: u32,
+    noticed: bool,
+    period_end: Option<Time>,
+}
+
+impl Throttle {
+    const PERIOD: Duration = Duration::from_millis(1);
+    /// About 8 Gb/s at the largest MTU.
+    const FIRST_RATE: u32 = 256;
+    const UNLIMITED_FROM: u32 = 4096;
+
+    pub fn notice(throttle: &mut Option<Throttle>) {
+        let fresh = Throttle {
+            packets_per_period: Self::FIRST_RATE,
+            allowance: Self::FIRST_RATE,
+            noticed: true,
+            period_end: None,
+        };
+        let throttle = throttle.get_or_insert(fresh);
+        // Notices come in bursts, and one burst is one signal.
+        if !std::mem::replace(&mut throttle.noticed, true) {
+            throttle.packets_per_period = (throttle.packets_per_period / 2).clamp(1, Self::FIRST_RATE);
+            throttle.allowance = throttle.allowance.min(throttle.packets_per_period);
+        }
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.allowance == 0
+    }
+
+    pub fn spend(&mut self, packets: u32) {
+        self.allowance = self.allowance.saturating_sub(packets);
+    }
+
+    /// Returns when the next period begins, or `None` once the limit is gone.
+    pub fn tick(&mut self, now: Time) -> Option<Time> {
+        if now >= *self.period_end.get_or_insert(now + Self::PERIOD) {
+            if !std::mem::take(&mut self.noticed) {
+                self.packets_per_period += self.packets_per_period.div_ceil(8);
+            }
+            self.allowance = self.packets_per_period;
+            self.period_end = Some(now + Self::PERIOD);
+        }
+        self.period_end.filter(|_| self.packets_per_period < Self::UNLIMITED_FROM)
+    }
+}
