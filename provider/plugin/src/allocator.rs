@@ -1,0 +1,187 @@
+//! A heap of our own.
+//!
+//! UCX, libfabric and jemalloc users hook `malloc` and `munmap`, and call `ibv_dereg_mr` from those hooks. If the
+//! engine freed memory through libc while it held its lock, such a hook would deadlock on that lock. So nothing
+//! here enters libc's allocator or its `mmap`.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::cell::UnsafeCell;
+use std::ptr;
+
+use dlmalloc::Dlmalloc;
+use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+
+#[global_allocator]
+static HEAP: Heap = Heap {
+    lock: UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
+    small: UnsafeCell::new(Dlmalloc::new_with_allocator(Pages)),
+};
+
+/// Blocks from this size up get a mapping to themselves, so a large queue costs memory only as it is used.
+const OWN_MAPPING_FROM: usize = 256 << 10;
+const SMALLEST_PAGE: usize = 4096;
+
+/// Keeps the heap consistent in a forked child. Being registered before the engine's handlers, it is locked after
+/// they have run and unlocked before they run again, so they may allocate.
+pub fn survive_fork() {
+    extern "C" fn lock() {
+        HEAP.lock();
+    }
+    extern "C" fn unlock() {
+        HEAP.unlock();
+    }
+    // SAFETY: the handlers stay mapped, because the library is linked with `-z nodelete`.
+    unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
+}
+
+struct Heap {
+    lock: UnsafeCell<libc::pthread_mutex_t>,
+    small: UnsafeCell<Dlmalloc<Pages>>,
+}
+
+// SAFETY: `small` is only reached under `lock`.
+unsafe impl Sync for Heap {}
+
+impl Heap {
+    fn lock(&self) {
+        // SAFETY: the mutex is initialised and never moves.
+        unsafe { libc::pthread_mutex_lock(self.lock.get()) };
+    }
+
+    fn unlock(&self) {
+        // SAFETY: as in `lock`.
+        unsafe { libc::pthread_mutex_unlock(self.lock.get()) };
+    }
+
+    fn with_small<T>(&self, body: impl FnOnce(&mut Dlmalloc<Pages>) -> T) -> T {
+        self.lock();
+        // SAFETY: the lock makes this the only reference.
+        let result = body(unsafe { &mut *self.small.get() });
+        self.unlock();
+        result
+    }
+}
+
+fn has_own_mapping(size: usize, align: usize) -> bool {
+    size >= OWN_MAPPING_FROM && align <= SMALLEST_PAGE
+}
+
+// SAFETY: a block's layout alone decides which of the two sources serves it, so it returns to the one it came from.
+unsafe impl GlobalAlloc for Heap {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if has_own_mapping(layout.size(), layout.align()) {
+            return map(layout.size());
+        }
+        // SAFETY: the caller's duties are dlmalloc's.
+        self.with_small(|heap| unsafe { heap.malloc(layout.size(), layout.align()) })
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        if has_own_mapping(layout.size(), layout.align()) {
+            return map(layout.size());
+        }
+        // SAFETY: the caller's duties are dlmalloc's.
+        self.with_small(|heap| unsafe { heap.calloc(layout.size(), layout.align()) })
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        if has_own_mapping(layout.size(), layout.align()) {
+            // SAFETY: the caller gives up the block, which is the whole mapping.
+            unsafe { unmap(block, layout.size()) };
+        } else {
+            // SAFETY: the caller's duties are dlmalloc's.
+            self.with_small(|heap| unsafe { heap.free(block, layout.size(), layout.align()) });
+        }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
+        let (size, align) = (layout.size(), layout.align());
+        // SAFETY: the caller owns `block`, allocated with `layout`, and vouches for `new_size`.
+        unsafe {
+            match (has_own_mapping(size, align), has_own_mapping(new_size, align)) {
+                (true, true) => remap(block, size, new_size, MremapFlags::MAYMOVE),
+                (false, false) => self.with_small(|heap| heap.realloc(block, size, align, new_size)),
+                _ => {
+                    let moved = self.alloc(Layout::from_size_align_unchecked(new_size, align));
+                    if !moved.is_null() {
+                        ptr::copy_nonoverlapping(block, moved, size.min(new_size));
+                        self.dealloc(block, layout);
+                    }
+                    moved
+                }
+            }
+        }
+    }
+}
+
+fn map(size: usize) -> *mut u8 {
+    // SAFETY: the kernel picks an unused address.
+    unsafe { mm::mmap_anonymous(ptr::null_mut(), size, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) }
+        .map_or(ptr::null_mut(), |start| start.cast())
+}
+
+unsafe fn remap(start: *mut u8, size: usize, new_size: usize, flags: MremapFlags) -> *mut u8 {
+    // SAFETY: the caller owns the mapping.
+    unsafe { mm::mremap(start.cast(), size, new_size, flags) }.map_or(ptr::null_mut(), |start| start.cast())
+}
+
+unsafe fn unmap(start: *mut u8, size: usize) -> bool {
+    // SAFETY: the caller owns the range and is done with it.
+    unsafe { mm::munmap(start.cast(), size) }.is_ok()
+}
+
+/// dlmalloc's source of memory: raw system calls.
+struct Pages;
+
+// SAFETY: each method is the system call that its name says, on ranges that dlmalloc got from `alloc`.
+unsafe impl dlmalloc::Allocator for Pages {
+    fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
+        let start = map(size);
+        (start, if start.is_null() { 0 } else { size }, 0)
+    }
+
+    fn remap(&self, start: *mut u8, size: usize, new_size: usize, can_move: bool) -> *mut u8 {
+        let flags = if can_move { MremapFlags::MAYMOVE } else { MremapFlags::empty() };
+        // SAFETY: dlmalloc owns the mapping.
+        unsafe { remap(start, size, new_size, flags) }
+    }
+
+    fn free_part(&self, start: *mut u8, size: usize, new_size: usize) -> bool {
+        // SAFETY: dlmalloc gives up the tail of its own mapping.
+        unsafe { unmap(start.add(new_size), size - new_size) }
+    }
+
+    fn free(&self, start: *mut u8, size: usize) -> bool {
+        // SAFETY: dlmalloc gives up its own mapping.
+        unsafe { unmap(start, size) }
+    }
+
+    fn can_release_part(&self, _flags: u32) -> bool {
+        true
+    }
+
+    fn allocates_zeros(&self) -> bool {
+        true
+    }
+
+    fn page_size(&self) -> usize {
+        rustix::param::page_size()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn contents_survive_moves_between_the_two_sources() {
+        let pattern = |len: usize| (0..len).map(|i| (i % 251) as u8);
+        let mut bytes: Vec<u8> = pattern(1000).collect();
+        for capacity in [2000, OWN_MAPPING_FROM, 8 * OWN_MAPPING_FROM] {
+            bytes.reserve_exact(capacity - bytes.len());
+            assert!(bytes.iter().copied().eq(pattern(1000)));
+        }
+        bytes.shrink_to_fit();
+        assert!(bytes.iter().copied().eq(pattern(1000)));
+    }
+}
