@@ -1,2 +1,61 @@
-//! A RoCEv2 device in userspace: run RDMA programs with no hardware, kernel module or root.
-fn main() {}
+//! The `softverbs` command.
+
+mod bundle;
+mod cache;
+mod environment;
+mod install;
+mod manual;
+mod options;
+mod program;
+mod run;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+/// A RoCEv2 device in userspace: run RDMA programs with no hardware, kernel module or root
+#[derive(Parser)]
+#[command(name = "softverbs", version)]
+enum Command {
+    /// Run a program with the device softverbs0
+    Run(run::Args),
+    /// Print the environment that `run` would set, for `eval` or a CI job
+    Env(environment::Args),
+    /// Register the device with the system's libibverbs, for use without LD_PRELOAD (needs root)
+    Install,
+    /// Undo `install` (needs root)
+    Uninstall,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page
+    Man,
+    /// Serve the processes of this user and network namespace; they start it themselves
+    #[command(hide = true)]
+    Host,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Run(args) => run::run(args),
+        Command::Env(args) => environment::print(args),
+        Command::Install => install::install(),
+        Command::Uninstall => install::uninstall(),
+        Command::Completions { shell } => manual::print_completions(Command::command(), shell),
+        Command::Man => manual::print_man_page(Command::command()),
+        Command::Host => Err(anyhow::anyhow!("there is no host service yet")),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("softverbs: {error:#}");
+            error.downcast_ref().map_or(ExitCode::FAILURE, run::NotStarted::exit_code)
+        }
+    }
+}
+
+/// A reader such as `head` has seen enough.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
