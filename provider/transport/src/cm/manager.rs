@@ -17,8 +17,8 @@ use crate::Time;
 pub const HALF_OPEN_LIMIT: usize = 4096;
 /// The most finished connections that are remembered, in order to recognise late copies of their messages.
 pub const LINGER_LIMIT: usize = 2048;
-/// Longer than a Linux peer goes on repeating one message.
-const LINGER: Duration = Duration::from_secs(80);
+/// Longer than a peer takes to repeat its request, even after an MRA.
+const LINGER: Duration = Duration::from_secs(150);
 /// How long owners have to resume their connections with a new manager.
 const RESUMPTION: Duration = Duration::from_secs(3);
 /// The range within which a peer may choose our timeouts: 67 ms to 8.6 s.
@@ -175,12 +175,7 @@ impl<Owner: Copy> Manager<Owner> {
             Message::SidrReq(req) => Some(Opening::Lookup(req)),
             _ => None,
         };
-        let known = match addressee(message) {
-            CommId(0) => self.openings.get(&(route, sender(message))).and_then(|id| self.entries.get(id)),
-            id => self.entries.get(&id),
-        };
-        let known = known.map(|entry| &entry.connection).filter(|connection| connection.route == route);
-        match (known, opening) {
+        match (self.addressed(route, message), opening) {
             (Some(known), None) => self.react(now, known.id, message),
             (Some(known), Some(opening)) if known.opening == opening => self.react(now, known.id, message),
             (_, Some(opening)) => self.admit(now, route, opening, listener),
@@ -203,6 +198,15 @@ impl<Owner: Copy> Manager<Owner> {
 
     pub fn poll_output(&mut self) -> Option<Output<Owner>> {
         self.outputs.pop_front()
+    }
+
+    /// The connection that a message is for.
+    pub fn addressed(&self, route: Route, message: &Message) -> Option<&Connection> {
+        let id = match addressee(message) {
+            CommId(0) => *self.openings.get(&(route, sender(message)))?,
+            id => id,
+        };
+        self.entries.get(&id).map(|entry| &entry.connection).filter(|connection| connection.route == route)
     }
 
     pub fn owner(&self, id: CommId) -> Option<Owner> {

@@ -33,7 +33,7 @@ fn timeout(exponent: u8) -> Duration {
 pub enum Link {
     /// Between the processes of one fabric on this host.
     Host {
-        fabric: u32,
+        fabric: u64,
     },
     Network {
         ifindex: u32,

@@ -10,8 +10,6 @@ pub struct Terms {
     pub remote_guid: u64,
     pub remote_qpn: Qpn,
     pub send_psn: Psn,
-    /// Zero on the passive side until it accepts.
-    pub receive_psn: Psn,
     /// How many reads and atomics the peer may have outstanding here.
     pub responder_resources: u8,
     /// How many this end may have outstanding there.
@@ -30,7 +28,6 @@ impl Connection {
                 remote_guid: rep.guid,
                 remote_qpn: rep.qpn,
                 send_psn: rep.starting_psn,
-                receive_psn: req.starting_psn,
                 responder_resources: rep.initiator_depth,
                 initiator_depth: rep.responder_resources,
                 retry_count: req.retry_count,
@@ -40,7 +37,6 @@ impl Connection {
                 remote_guid: req.guid,
                 remote_qpn: req.qpn,
                 send_psn: req.starting_psn,
-                receive_psn: rep.map(|rep| rep.starting_psn).unwrap_or_default(),
                 responder_resources: rep.map_or(req.initiator_depth, |rep| rep.responder_resources),
                 initiator_depth: rep.map_or(req.responder_resources, |rep| rep.initiator_depth),
                 retry_count: req.retry_count,
