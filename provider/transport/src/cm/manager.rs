@@ -27,6 +27,8 @@ const PEER_TIMEOUTS: (u8, u8) = (14, 21);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Output<Owner> {
     Send {
+        /// `None` if the message is not on behalf of any owner.
+        owner: Option<Owner>,
         route: Route,
         traffic_class: u8,
         message: Message,
@@ -137,14 +139,15 @@ impl<Owner: Copy> Manager<Owner> {
             (Some(farewell @ (Message::Rej(_) | Message::SidrRep(_))), _) => entry.farewell = Some(Box::new(*farewell)),
             _ => {}
         }
+        let changed = entry.connection.state != before;
+        self.send(id, message);
         let leaves = matches!(command, Command::Release | Command::Defer);
         if leaves {
-            entry.owner = None;
+            self.entry(id).owner = None;
         }
-        if leaves || entry.connection.state != before {
+        if leaves || changed {
             self.settle(now, id, before);
         }
-        self.send(id, message);
         match command {
             Command::Accept(_) => {}
             Command::Defer => self.remove(id),
@@ -251,7 +254,7 @@ impl<Owner: Copy> Manager<Owner> {
 
     fn refuse(&mut self, now: Time, route: Route, answer: Option<Message>) -> Result<(), Ignored> {
         let message = answer.filter(|_| now >= self.resuming_until).ok_or(Ignored::NoConnection)?;
-        self.outputs.push_back(Output::Send { route, traffic_class: 0, message });
+        self.outputs.push_back(Output::Send { owner: None, route, traffic_class: 0, message });
         Ok(())
     }
 
@@ -338,9 +341,9 @@ impl<Owner: Copy> Manager<Owner> {
     }
 
     fn send(&mut self, id: CommId, message: Option<Message>) {
-        let connection = &self.entries[&id].connection;
+        let Entry { connection, owner, .. } = &self.entries[&id];
         let (route, traffic_class) = (connection.route, connection.request().map_or(0, |req| req.traffic_class));
-        self.outputs.extend(message.map(|message| Output::Send { route, traffic_class, message }));
+        self.outputs.extend(message.map(|message| Output::Send { owner: *owner, route, traffic_class, message }));
     }
 
     /// Brings the timer and the indexes in line with a connection's new state or its release.
