@@ -40,13 +40,39 @@ impl<T> ::core::fmt::Debug for __IncompleteArrayField<T> {
         fmt.write_str("__IncompleteArrayField")
     }
 }
+pub const RDMA_USER_CM_ABI_VERSION: u32 = 4;
 pub type __u8 = ::core::ffi::c_uchar;
 pub type __u16 = ::core::ffi::c_ushort;
 pub type __u32 = ::core::ffi::c_uint;
 pub type __s64 = ::core::ffi::c_longlong;
 pub type __u64 = ::core::ffi::c_ulonglong;
+pub type __be16 = __u16;
 pub type __be32 = __u32;
 pub type __be64 = __u64;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ib_addr {
+    pub ib_u: ib_addr__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union ib_addr__bindgen_ty_1 {
+    pub uib_addr8: [__u8; 16usize],
+    pub uib_addr16: [__be16; 8usize],
+    pub uib_addr32: [__be32; 4usize],
+    pub uib_addr64: [__be64; 2usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct sockaddr_ib {
+    pub sib_family: ::core::ffi::c_ushort,
+    pub sib_pkey: __be16,
+    pub sib_flowinfo: __be32,
+    pub sib_addr: ib_addr,
+    pub sib_sid: __be64,
+    pub sib_sid_mask: __be64,
+    pub sib_scope_id: __u64,
+}
 pub const IB_USER_VERBS_CMD_GET_CONTEXT: ib_uverbs_write_cmds = 0;
 pub const IB_USER_VERBS_CMD_QUERY_DEVICE: ib_uverbs_write_cmds = 1;
 pub const IB_USER_VERBS_CMD_QUERY_PORT: ib_uverbs_write_cmds = 2;
@@ -100,6 +126,63 @@ pub struct ib_uverbs_async_event_desc {
 #[derive(Debug, Copy, Clone)]
 pub struct ib_uverbs_comp_event_desc {
     pub cq_handle: __u64,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ib_uverbs_global_route {
+    pub dgid: [__u8; 16usize],
+    pub flow_label: __u32,
+    pub sgid_index: __u8,
+    pub hop_limit: __u8,
+    pub traffic_class: __u8,
+    pub reserved: __u8,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ib_uverbs_ah_attr {
+    pub grh: ib_uverbs_global_route,
+    pub dlid: __u16,
+    pub sl: __u8,
+    pub src_path_bits: __u8,
+    pub static_rate: __u8,
+    pub is_global: __u8,
+    pub port_num: __u8,
+    pub reserved: __u8,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ib_uverbs_qp_attr {
+    pub qp_attr_mask: __u32,
+    pub qp_state: __u32,
+    pub cur_qp_state: __u32,
+    pub path_mtu: __u32,
+    pub path_mig_state: __u32,
+    pub qkey: __u32,
+    pub rq_psn: __u32,
+    pub sq_psn: __u32,
+    pub dest_qp_num: __u32,
+    pub qp_access_flags: __u32,
+    pub ah_attr: ib_uverbs_ah_attr,
+    pub alt_ah_attr: ib_uverbs_ah_attr,
+    pub max_send_wr: __u32,
+    pub max_recv_wr: __u32,
+    pub max_send_sge: __u32,
+    pub max_recv_sge: __u32,
+    pub max_inline_data: __u32,
+    pub pkey_index: __u16,
+    pub alt_pkey_index: __u16,
+    pub en_sqd_async_notify: __u8,
+    pub sq_draining: __u8,
+    pub max_rd_atomic: __u8,
+    pub max_dest_rd_atomic: __u8,
+    pub min_rnr_timer: __u8,
+    pub port_num: __u8,
+    pub timeout: __u8,
+    pub retry_cnt: __u8,
+    pub rnr_retry: __u8,
+    pub alt_port_num: __u8,
+    pub alt_timeout: __u8,
+    pub reserved: [__u8; 5usize],
 }
 pub const IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH: ib_uverbs_advise_mr_advice = 0;
 pub const IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE: ib_uverbs_advise_mr_advice = 1;
@@ -1536,6 +1619,25 @@ pub struct verbs_context {
     pub sz: usize,
     pub context: ibv_context,
 }
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_path_record {
+    pub service_id: __be64,
+    pub dgid: ibv_gid,
+    pub sgid: ibv_gid,
+    pub dlid: __be16,
+    pub slid: __be16,
+    pub flowlabel_hoplimit: __be32,
+    pub tclass: u8,
+    pub reversible_numpath: u8,
+    pub pkey: __be16,
+    pub qosclass_sl: __be16,
+    pub mtu: u8,
+    pub rate: u8,
+    pub packetlifetime: u8,
+    pub preference: u8,
+    pub reserved: [u8; 6usize],
+}
 pub const UVERBS_OBJECT_DEVICE: uverbs_default_objects = 0;
 pub const UVERBS_OBJECT_PD: uverbs_default_objects = 1;
 pub const UVERBS_OBJECT_COMP_CHANNEL: uverbs_default_objects = 2;
@@ -1576,6 +1678,386 @@ pub const UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX: uverbs_attrs_query_gid_entry_cm
 pub const UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS: uverbs_attrs_query_gid_entry_cmd_attr_ids = 2;
 pub const UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY: uverbs_attrs_query_gid_entry_cmd_attr_ids = 3;
 pub type uverbs_attrs_query_gid_entry_cmd_attr_ids = ::core::ffi::c_uint;
+pub type __kernel_sa_family_t = ::core::ffi::c_ushort;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct __kernel_sockaddr_storage {
+    pub __bindgen_anon_1: __kernel_sockaddr_storage__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union __kernel_sockaddr_storage__bindgen_ty_1 {
+    pub __bindgen_anon_1: __kernel_sockaddr_storage__bindgen_ty_1__bindgen_ty_1,
+    pub __align: *mut ::core::ffi::c_void,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct __kernel_sockaddr_storage__bindgen_ty_1__bindgen_ty_1 {
+    pub ss_family: __kernel_sa_family_t,
+    pub __data: [::core::ffi::c_char; 126usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct in6_addr {
+    pub in6_u: in6_addr__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union in6_addr__bindgen_ty_1 {
+    pub u6_addr8: [__u8; 16usize],
+    pub u6_addr16: [__be16; 8usize],
+    pub u6_addr32: [__be32; 4usize],
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct sockaddr_in6 {
+    pub sin6_family: ::core::ffi::c_ushort,
+    pub sin6_port: __be16,
+    pub sin6_flowinfo: __be32,
+    pub sin6_addr: in6_addr,
+    pub sin6_scope_id: __u32,
+}
+pub const IB_PATH_GMP: _bindgen_ty_19 = 1;
+pub const IB_PATH_PRIMARY: _bindgen_ty_19 = 2;
+pub const IB_PATH_ALTERNATE: _bindgen_ty_19 = 4;
+pub const IB_PATH_OUTBOUND: _bindgen_ty_19 = 8;
+pub const IB_PATH_INBOUND: _bindgen_ty_19 = 16;
+pub const IB_PATH_INBOUND_REVERSE: _bindgen_ty_19 = 32;
+pub const IB_PATH_BIDIRECTIONAL: _bindgen_ty_19 = 40;
+pub type _bindgen_ty_19 = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ib_path_rec_data {
+    pub flags: __u32,
+    pub reserved: __u32,
+    pub path_rec: [__u32; 16usize],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ib_user_path_rec {
+    pub dgid: [__u8; 16usize],
+    pub sgid: [__u8; 16usize],
+    pub dlid: __be16,
+    pub slid: __be16,
+    pub raw_traffic: __u32,
+    pub flow_label: __be32,
+    pub reversible: __u32,
+    pub mtu: __u32,
+    pub pkey: __be16,
+    pub hop_limit: __u8,
+    pub traffic_class: __u8,
+    pub numb_path: __u8,
+    pub sl: __u8,
+    pub mtu_selector: __u8,
+    pub rate_selector: __u8,
+    pub rate: __u8,
+    pub packet_life_time_selector: __u8,
+    pub packet_life_time: __u8,
+    pub preference: __u8,
+}
+pub const RDMA_USER_CM_CMD_CREATE_ID: _bindgen_ty_20 = 0;
+pub const RDMA_USER_CM_CMD_DESTROY_ID: _bindgen_ty_20 = 1;
+pub const RDMA_USER_CM_CMD_BIND_IP: _bindgen_ty_20 = 2;
+pub const RDMA_USER_CM_CMD_RESOLVE_IP: _bindgen_ty_20 = 3;
+pub const RDMA_USER_CM_CMD_RESOLVE_ROUTE: _bindgen_ty_20 = 4;
+pub const RDMA_USER_CM_CMD_QUERY_ROUTE: _bindgen_ty_20 = 5;
+pub const RDMA_USER_CM_CMD_CONNECT: _bindgen_ty_20 = 6;
+pub const RDMA_USER_CM_CMD_LISTEN: _bindgen_ty_20 = 7;
+pub const RDMA_USER_CM_CMD_ACCEPT: _bindgen_ty_20 = 8;
+pub const RDMA_USER_CM_CMD_REJECT: _bindgen_ty_20 = 9;
+pub const RDMA_USER_CM_CMD_DISCONNECT: _bindgen_ty_20 = 10;
+pub const RDMA_USER_CM_CMD_INIT_QP_ATTR: _bindgen_ty_20 = 11;
+pub const RDMA_USER_CM_CMD_GET_EVENT: _bindgen_ty_20 = 12;
+pub const RDMA_USER_CM_CMD_GET_OPTION: _bindgen_ty_20 = 13;
+pub const RDMA_USER_CM_CMD_SET_OPTION: _bindgen_ty_20 = 14;
+pub const RDMA_USER_CM_CMD_NOTIFY: _bindgen_ty_20 = 15;
+pub const RDMA_USER_CM_CMD_JOIN_IP_MCAST: _bindgen_ty_20 = 16;
+pub const RDMA_USER_CM_CMD_LEAVE_MCAST: _bindgen_ty_20 = 17;
+pub const RDMA_USER_CM_CMD_MIGRATE_ID: _bindgen_ty_20 = 18;
+pub const RDMA_USER_CM_CMD_QUERY: _bindgen_ty_20 = 19;
+pub const RDMA_USER_CM_CMD_BIND: _bindgen_ty_20 = 20;
+pub const RDMA_USER_CM_CMD_RESOLVE_ADDR: _bindgen_ty_20 = 21;
+pub const RDMA_USER_CM_CMD_JOIN_MCAST: _bindgen_ty_20 = 22;
+pub type _bindgen_ty_20 = ::core::ffi::c_uint;
+pub const RDMA_PS_IPOIB: rdma_ucm_port_space = 2;
+pub const RDMA_PS_IB: rdma_ucm_port_space = 319;
+pub const RDMA_PS_TCP: rdma_ucm_port_space = 262;
+pub const RDMA_PS_UDP: rdma_ucm_port_space = 273;
+pub type rdma_ucm_port_space = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_cmd_hdr {
+    pub cmd: __u32,
+    pub in_: __u16,
+    pub out: __u16,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_create_id {
+    pub uid: __u64,
+    pub response: __u64,
+    pub ps: __u16,
+    pub qp_type: __u8,
+    pub reserved: [__u8; 5usize],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_create_id_resp {
+    pub id: __u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_destroy_id {
+    pub response: __u64,
+    pub id: __u32,
+    pub reserved: __u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_destroy_id_resp {
+    pub events_reported: __u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_bind_ip {
+    pub response: __u64,
+    pub addr: sockaddr_in6,
+    pub id: __u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_bind {
+    pub id: __u32,
+    pub addr_size: __u16,
+    pub reserved: __u16,
+    pub addr: __kernel_sockaddr_storage,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_resolve_ip {
+    pub src_addr: sockaddr_in6,
+    pub dst_addr: sockaddr_in6,
+    pub id: __u32,
+    pub timeout_ms: __u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_resolve_addr {
+    pub id: __u32,
+    pub timeout_ms: __u32,
+    pub src_size: __u16,
+    pub dst_size: __u16,
+    pub reserved: __u32,
+    pub src_addr: __kernel_sockaddr_storage,
+    pub dst_addr: __kernel_sockaddr_storage,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_resolve_route {
+    pub id: __u32,
+    pub timeout_ms: __u32,
+}
+pub const RDMA_USER_CM_QUERY_ADDR: _bindgen_ty_21 = 0;
+pub const RDMA_USER_CM_QUERY_PATH: _bindgen_ty_21 = 1;
+pub const RDMA_USER_CM_QUERY_GID: _bindgen_ty_21 = 2;
+pub type _bindgen_ty_21 = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_query {
+    pub response: __u64,
+    pub id: __u32,
+    pub option: __u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_query_route_resp {
+    pub node_guid: __u64,
+    pub ib_route: [ib_user_path_rec; 2usize],
+    pub src_addr: sockaddr_in6,
+    pub dst_addr: sockaddr_in6,
+    pub num_paths: __u32,
+    pub port_num: __u8,
+    pub reserved: [__u8; 3usize],
+    pub ibdev_index: __u32,
+    pub reserved1: __u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_query_addr_resp {
+    pub node_guid: __u64,
+    pub port_num: __u8,
+    pub reserved: __u8,
+    pub pkey: __u16,
+    pub src_size: __u16,
+    pub dst_size: __u16,
+    pub src_addr: __kernel_sockaddr_storage,
+    pub dst_addr: __kernel_sockaddr_storage,
+    pub ibdev_index: __u32,
+    pub reserved1: __u32,
+}
+#[repr(C)]
+#[derive(Debug)]
+pub struct rdma_ucm_query_path_resp {
+    pub num_paths: __u32,
+    pub reserved: __u32,
+    pub path_data: __IncompleteArrayField<ib_path_rec_data>,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_conn_param {
+    pub qp_num: __u32,
+    pub qkey: __u32,
+    pub private_data: [__u8; 256usize],
+    pub private_data_len: __u8,
+    pub srq: __u8,
+    pub responder_resources: __u8,
+    pub initiator_depth: __u8,
+    pub flow_control: __u8,
+    pub retry_count: __u8,
+    pub rnr_retry_count: __u8,
+    pub valid: __u8,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_ud_param {
+    pub qp_num: __u32,
+    pub qkey: __u32,
+    pub ah_attr: ib_uverbs_ah_attr,
+    pub private_data: [__u8; 256usize],
+    pub private_data_len: __u8,
+    pub reserved: [__u8; 7usize],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_ece {
+    pub vendor_id: __u32,
+    pub attr_mod: __u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_connect {
+    pub conn_param: rdma_ucm_conn_param,
+    pub id: __u32,
+    pub reserved: __u32,
+    pub ece: rdma_ucm_ece,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_listen {
+    pub id: __u32,
+    pub backlog: __u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_accept {
+    pub uid: __u64,
+    pub conn_param: rdma_ucm_conn_param,
+    pub id: __u32,
+    pub reserved: __u32,
+    pub ece: rdma_ucm_ece,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_reject {
+    pub id: __u32,
+    pub private_data_len: __u8,
+    pub reason: __u8,
+    pub reserved: [__u8; 2usize],
+    pub private_data: [__u8; 256usize],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_disconnect {
+    pub id: __u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_init_qp_attr {
+    pub response: __u64,
+    pub id: __u32,
+    pub qp_state: __u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_notify {
+    pub id: __u32,
+    pub event: __u32,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_join_ip_mcast {
+    pub response: __u64,
+    pub uid: __u64,
+    pub addr: sockaddr_in6,
+    pub id: __u32,
+}
+pub const RDMA_MC_JOIN_FLAG_FULLMEMBER: _bindgen_ty_22 = 0;
+pub const RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER: _bindgen_ty_22 = 1;
+pub const RDMA_MC_JOIN_FLAG_RESERVED: _bindgen_ty_22 = 2;
+pub type _bindgen_ty_22 = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_join_mcast {
+    pub response: __u64,
+    pub uid: __u64,
+    pub id: __u32,
+    pub addr_size: __u16,
+    pub join_flags: __u16,
+    pub addr: __kernel_sockaddr_storage,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_get_event {
+    pub response: __u64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct rdma_ucm_event_resp {
+    pub uid: __u64,
+    pub id: __u32,
+    pub event: __u32,
+    pub status: __u32,
+    pub param: rdma_ucm_event_resp__bindgen_ty_1,
+    pub reserved: __u32,
+    pub ece: rdma_ucm_ece,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union rdma_ucm_event_resp__bindgen_ty_1 {
+    pub conn: rdma_ucm_conn_param,
+    pub ud: rdma_ucm_ud_param,
+}
+pub const RDMA_OPTION_ID: _bindgen_ty_23 = 0;
+pub const RDMA_OPTION_IB: _bindgen_ty_23 = 1;
+pub type _bindgen_ty_23 = ::core::ffi::c_uint;
+pub const RDMA_OPTION_ID_TOS: _bindgen_ty_24 = 0;
+pub const RDMA_OPTION_ID_REUSEADDR: _bindgen_ty_24 = 1;
+pub const RDMA_OPTION_ID_AFONLY: _bindgen_ty_24 = 2;
+pub const RDMA_OPTION_ID_ACK_TIMEOUT: _bindgen_ty_24 = 3;
+pub type _bindgen_ty_24 = ::core::ffi::c_uint;
+pub const RDMA_OPTION_IB_PATH: _bindgen_ty_25 = 1;
+pub type _bindgen_ty_25 = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_set_option {
+    pub optval: __u64,
+    pub id: __u32,
+    pub level: __u32,
+    pub optname: __u32,
+    pub optlen: __u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_migrate_id {
+    pub response: __u64,
+    pub id: __u32,
+    pub fd: __u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct rdma_ucm_migrate_resp {
+    pub events_reported: __u32,
+}
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct ib_uverbs_attr {
