@@ -8,6 +8,7 @@
 mod allocator;
 pub mod boundary;
 mod cm;
+pub mod event_fd;
 pub mod imports;
 mod log;
 pub mod rdma_core;
