@@ -1,1 +1,27 @@
 //! What a kernel would share between the processes that use softverbs.
+//!
+//! One [`service`] runs for each user and network namespace, started on demand by its first [`client`]. It hands out
+//! [`Block`]s of QP numbers, owns the sockets on port 4791, introduces ring peers to each other, tracks multicast
+//! membership and cleans up after processes that end. It carries no data packets.
+//!
+//! Everything but [`service`] runs inside the user's program, so it makes raw system calls, opens every descriptor
+//! close-on-exec and raises no signal.
+
+mod block;
+mod channel;
+pub mod client;
+mod election;
+mod error;
+mod held_acks;
+pub mod inspect;
+pub mod interfaces;
+mod profile;
+mod protocol;
+pub mod service;
+mod sys;
+pub mod udp;
+
+pub use block::Block;
+pub use error::{Error, Refusal};
+pub use profile::{LinkChoice, Profile};
+pub use rustix::io::Errno;

@@ -1,0 +1,314 @@
+//! A process's membership of the host service, which outlasts the service itself.
+
+mod admission;
+mod descriptor;
+mod launch;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::net::RecvFlags;
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
+use softverbs_wire::Gid;
+
+use self::descriptor::Descriptor;
+use crate::channel::{self, Message};
+pub use crate::held_acks::HeldAcks;
+use crate::protocol::{Event, PATIENCE, Reply, Request, Seat};
+pub use crate::protocol::{Introduction, Ticket};
+use crate::udp::Receiver;
+use crate::{Block, Error, Profile, inspect, sys};
+
+/// How long after a failed attempt to rejoin the next one is made.
+const REJOIN_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Something that the service tells a process unasked.
+#[derive(Debug)]
+pub enum Notice {
+    /// The owner of `from` has introduced itself.
+    Ring { from: Block, ring: OwnedFd, bell: OwnedFd },
+    /// To be answered with [`Client::answer`].
+    Question { ticket: Ticket, question: Vec<u8> },
+    /// The last result of [`Client::group_members`] for this group is stale.
+    GroupChanged(Gid),
+    /// The service died and a successor has taken this process back. Every result of `group_members` is stale.
+    Rejoined,
+}
+
+/// Owns a block of QPNs until it is dropped or the process ends. All methods may be called from any thread.
+pub struct Client {
+    profile: Profile,
+    seat: Seat,
+    executable: Option<PathBuf>,
+    held_acks: HeldAcks,
+    held_acks_file: Descriptor,
+    /// Keeps all the sockets on port 4791 open, and so in their order, while there is no service.
+    vault: Option<Descriptor>,
+    requests: Descriptor,
+    events: Descriptor,
+    /// An epoll set of `events`, or of the timer for the next attempt to rejoin.
+    readiness: OwnedFd,
+    /// Locked from a request to its reply, and before `inbox`.
+    session: Mutex<Session>,
+    inbox: Mutex<Inbox>,
+}
+
+#[derive(Default)]
+struct Session {
+    /// Replies yet to be read. Between requests, those whose callers gave up waiting.
+    replies_due: usize,
+    groups: BTreeSet<Gid>,
+}
+
+#[derive(Default)]
+struct Inbox {
+    /// What a dead service had sent and nobody had read.
+    salvaged: VecDeque<Notice>,
+    /// Set while there is no service because rejoining failed.
+    retry_timer: Option<OwnedFd>,
+}
+
+impl Client {
+    /// Joins the service, starting `$SOFTVERBS_EXE host` (or else `softverbs host`) if none is running. A profile with
+    /// an interface also gets the socket that receives this block's packets.
+    pub fn join(profile: &Profile) -> Result<(Self, Option<Receiver>), Error> {
+        let executable = launch::executable();
+        let (held_acks, file) = HeldAcks::create().map_err(Error::system("share a page with the host service"))?;
+        let readiness = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::system("create an epoll set"))?;
+        let mut admission = admission::seek(executable.as_deref(), profile, None, &[file.as_fd()])?;
+        let events = Descriptor::new(admission.fds.take()?);
+        let (mut vault, mut receiver) = (None, None);
+        if admission.seat.socket.is_some() {
+            vault = Some(Descriptor::new(admission.fds.take()?));
+            receiver = Some(Receiver::adopt(admission.fds.take()?).map_err(Error::system("use the UDP socket"))?);
+        }
+        let client = Self {
+            profile: profile.clone(),
+            seat: admission.seat,
+            executable,
+            held_acks,
+            held_acks_file: Descriptor::new(file),
+            vault,
+            requests: Descriptor::new(admission.requests),
+            events,
+            readiness,
+            session: Mutex::default(),
+            inbox: Mutex::default(),
+        };
+        client.watch(client.events.get()?)?;
+        Ok((client, receiver))
+    }
+
+    pub fn block(&self) -> Block {
+        self.seat.block
+    }
+
+    pub fn held_acks(&self) -> &HeldAcks {
+        &self.held_acks
+    }
+
+    /// Offers a ring and its bell to the owner of `to`. They are on their way, as a [`Notice::Ring`], when this returns
+    /// [`Introduction::Ring`].
+    pub fn introduce(&self, to: Block, ring: BorrowedFd, bell: BorrowedFd) -> Result<Introduction, Error> {
+        match self.call(&mut *self.session()?, &Request::Introduce { to }, &[ring, bell])? {
+            Reply::Introduced(introduction) => Ok(introduction),
+            _ => Err(Error::Malformed),
+        }
+    }
+
+    /// Readable when [`Self::next_notice`] has something to do. It stays the same file for life, so it suits both
+    /// `poll` and `epoll`.
+    pub fn notice_fd(&self) -> BorrowedFd<'_> {
+        self.readiness.as_fd()
+    }
+
+    /// Never waits for a notice. If the service has died, this is also what starts and joins a successor.
+    pub fn next_notice(&self) -> Option<Notice> {
+        if let Ok(notice) = self.read_notice() {
+            return notice;
+        }
+        let mut session = self.session().ok()?;
+        // Another thread may have rejoined while this one waited for the session.
+        self.read_notice().unwrap_or_else(|_| {
+            self.rejoin(&mut session).ok()?;
+            self.read_notice().ok()?
+        })
+    }
+
+    /// Puts a question to the owner of `to`, holding up no other call. `None` if this fabric has no such process, or it
+    /// does not answer within a second.
+    pub fn ask(&self, to: Block, question: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+        self.requests.get()?;
+        inspect::ask_as(Some(self.block()), to, question)
+    }
+
+    /// Answers a [`Notice::Question`], without waiting for the service.
+    pub fn answer(&self, ticket: Ticket, answer: &[u8]) {
+        let request = Request::Answer { ticket, answer: answer.to_vec() };
+        if let Err(error) = self.requests.get().and_then(|socket| channel::send(socket, &request, &[], Instant::now()))
+        {
+            tracing::debug!(%error, "an answer was lost");
+        }
+    }
+
+    /// Makes this process a member of a multicast group on this host. Joins are not counted: one leave undoes them all.
+    pub fn join_group(&self, group: Gid) -> Result<(), Error> {
+        let mut session = self.session()?;
+        self.call(&mut session, &Request::JoinGroup(group), &[])?;
+        session.groups.insert(group);
+        Ok(())
+    }
+
+    pub fn leave_group(&self, group: Gid) {
+        let Ok(mut session) = self.session() else { return };
+        session.groups.remove(&group);
+        // If the service is gone, so is the membership.
+        let _ = self.exchange(&mut session, &Request::LeaveGroup(group), &[]);
+    }
+
+    /// The group's members in this fabric, including this process if it is one. When they next change, one
+    /// [`Notice::GroupChanged`] follows.
+    pub fn group_members(&self, group: Gid) -> Result<Vec<Block>, Error> {
+        match self.call(&mut *self.session()?, &Request::GroupMembers(group), &[])? {
+            Reply::Members(members) => Ok(members),
+            _ => Err(Error::Malformed),
+        }
+    }
+
+    /// For the child after `fork`: lets go of everything that would hide the parent's death or disturb it. It takes no
+    /// lock and is async-signal-safe. Later calls give [`Error::Abandoned`] or do nothing.
+    pub fn abandon_in_child(&self) {
+        [&self.requests, &self.events, &self.held_acks_file].into_iter().chain(&self.vault).for_each(Descriptor::close);
+        self.held_acks.unshare();
+    }
+
+    /// Checks for abandonment first: in a forked child the lock may be held by a thread that is not there.
+    fn session(&self) -> Result<MutexGuard<'_, Session>, Error> {
+        self.requests.get()?;
+        Ok(self.session.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn inbox(&self) -> MutexGuard<'_, Inbox> {
+        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Makes a request, of a successor if the service has died.
+    fn call(&self, session: &mut Session, request: &Request, fds: &[BorrowedFd]) -> Result<Reply, Error> {
+        match self.exchange(session, request, fds) {
+            Err(Error::Disconnected) => self.rejoin(session).and_then(|()| self.exchange(session, request, fds)),
+            result => result,
+        }
+    }
+
+    fn exchange(&self, session: &mut Session, request: &Request, fds: &[BorrowedFd]) -> Result<Reply, Error> {
+        let (socket, deadline) = (self.requests.get()?, Instant::now() + PATIENCE);
+        channel::send(socket, request, fds, deadline)?;
+        session.replies_due += 1;
+        loop {
+            let reply = channel::receive(socket, deadline);
+            if matches!(reply, Err(Error::Unresponsive)) {
+                return Err(Error::Unresponsive);
+            }
+            session.replies_due -= 1;
+            if session.replies_due == 0 {
+                return match reply?.body {
+                    Reply::Refused(refusal) => Err(refusal.into()),
+                    reply => Ok(reply),
+                };
+            }
+        }
+    }
+
+    /// An error means that it is time to rejoin, or that the client was abandoned.
+    fn read_notice(&self) -> Result<Option<Notice>, Error> {
+        let events = self.events.get()?;
+        let mut inbox = self.inbox();
+        match (inbox.salvaged.pop_front(), &inbox.retry_timer) {
+            (Some(notice), _) => Ok(Some(notice)),
+            (None, Some(timer)) if sys::wait(timer.as_fd(), PollFlags::IN, Instant::now()) == Ok(false) => Ok(None),
+            (None, Some(_)) => Err(Error::Disconnected),
+            (None, None) => receive_notice(events),
+        }
+    }
+
+    fn rejoin(&self, session: &mut Session) -> Result<(), Error> {
+        self.reclaim_seat(session).inspect_err(|error| {
+            tracing::warn!(%error, "the host service is gone and cannot be rejoined yet");
+            if let Err(error) = self.schedule_rejoin() {
+                tracing::warn!(%error, "the next request will try again");
+            }
+        })
+    }
+
+    fn reclaim_seat(&self, session: &mut Session) -> Result<(), Error> {
+        let fds = [&self.held_acks_file].into_iter().chain(&self.vault).map(Descriptor::get);
+        let fds = fds.collect::<Result<Vec<_>, _>>()?;
+        let mut admission = admission::seek(self.executable.as_deref(), &self.profile, Some(self.seat), &fds)?;
+        let events = admission.fds.take()?;
+        let inbox = self.retire_events()?;
+        self.events.replace(events)?;
+        // The successor's `Rejoined` keeps this readable until what was salvaged has been read.
+        self.watch(self.events.get()?)?;
+        drop(inbox);
+
+        self.requests.replace(admission.requests)?;
+        session.replies_due = 0;
+        for group in session.groups.clone() {
+            self.exchange(session, &Request::JoinGroup(group), &[])?;
+        }
+        Ok(())
+    }
+
+    /// Swaps the dead socket, which is always readable, for a timer.
+    fn schedule_rejoin(&self) -> Result<(), Error> {
+        let mut inbox = self.retire_events()?;
+        let failed = Error::system("set a timer");
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let timer = timerfd_create(TimerfdClockId::Monotonic, flags).map_err(failed)?;
+        let interval = sys::timespec(REJOIN_INTERVAL);
+        timerfd_settime(&timer, TimerfdTimerFlags::empty(), &Itimerspec { it_interval: interval, it_value: interval })
+            .map_err(failed)?;
+        self.watch(inbox.retry_timer.insert(timer).as_fd())
+    }
+
+    fn watch(&self, fd: BorrowedFd) -> Result<(), Error> {
+        epoll::add(&self.readiness, fd, EventData::new_u64(0), EventFlags::IN)
+            .map_err(Error::system("watch for notices"))
+    }
+
+    /// Salvages a dead service's notices and empties `readiness`. Closing what it watches would not be enough while a
+    /// forked child has a copy.
+    fn retire_events(&self) -> Result<MutexGuard<'_, Inbox>, Error> {
+        let (events, mut inbox) = (self.events.get()?, self.inbox());
+        inbox.salvaged.extend(std::iter::from_fn(|| receive_notice(events).ok()?));
+        let timer = inbox.retry_timer.take();
+        let _ = epoll::delete(&self.readiness, timer.as_ref().map_or(events, AsFd::as_fd));
+        Ok(inbox)
+    }
+}
+
+fn receive_notice(events: BorrowedFd) -> Result<Option<Notice>, Error> {
+    let notice = |Message { body, mut fds }| {
+        Ok(match body {
+            Event::Ring { from } => Notice::Ring { from, ring: fds.take()?, bell: fds.take()? },
+            Event::Question { ticket, question } => Notice::Question { ticket, question },
+            Event::GroupChanged(group) => Notice::GroupChanged(group),
+            Event::Rejoined => Notice::Rejoined,
+        })
+    };
+    match channel::try_receive(events, RecvFlags::empty()).and_then(|message| message.map(notice).transpose()) {
+        Err(Error::Disconnected) => Err(Error::Disconnected),
+        // Short of descriptors, most likely. The sender of a ring sees its bell close. If more notices wait, the
+        // socket is still readable.
+        Err(error) => {
+            tracing::warn!(%error, "a notice from the host service was lost");
+            Ok(None)
+        }
+        notice => notice,
+    }
+}
