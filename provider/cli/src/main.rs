@@ -2,6 +2,7 @@
 
 mod bundle;
 mod cache;
+mod decode;
 mod environment;
 mod install;
 mod manual;
@@ -26,6 +27,8 @@ enum Command {
     Install,
     /// Undo `install` (needs root)
     Uninstall,
+    /// Print each RoCEv2 packet of a capture with its ICRC verdict; fail if one is bad
+    Decode(decode::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Print the man page
@@ -41,6 +44,7 @@ fn main() -> ExitCode {
         Command::Env(args) => environment::print(args),
         Command::Install => install::install(),
         Command::Uninstall => install::uninstall(),
+        Command::Decode(args) => decode::run(args),
         Command::Completions { shell } => manual::print_completions(Command::command(), shell),
         Command::Man => manual::print_man_page(Command::command()),
         Command::Host => Err(anyhow::anyhow!("there is no host service yet")),
