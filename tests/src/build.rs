@@ -1,6 +1,6 @@
 //! The executables that tests run: the `softverbs` command and C programs.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -91,6 +91,11 @@ impl CProgram {
             .flag(format!("-Wl,-rpath,{prefix}/lib"))
     }
 
+    /// The executable's name.
+    pub fn name(&self) -> &OsStr {
+        self.source.file_stem().expect("the source has a name")
+    }
+
     /// The program's `.c` files and the headers beside them, in a fixed order.
     pub fn files(&self) -> Vec<PathBuf> {
         let whole_folder = self.source.is_dir();
@@ -120,7 +125,7 @@ impl CProgram {
         self.flags.hash(&mut hasher);
         files.iter().for_each(|file| fs::read(file).expect("the source is readable").hash(&mut hasher));
         let folder = profile_folder().join(format!("c/{:016x}", hasher.finish()));
-        let executable = folder.join(self.source.file_stem().expect("the source has a name"));
+        let executable = folder.join(self.name());
         if !executable.exists() {
             fs::create_dir_all(&folder).expect("the target folder is writable");
             // Another test process may be building it too, so it appears whole or not at all.

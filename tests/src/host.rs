@@ -89,6 +89,11 @@ impl Host {
         Program::new(self.clone(), Privilege::Admin).args(command_line.split_whitespace())
     }
 
+    /// A program that keeps our user, environment and working folder, as `ssh` needs.
+    pub fn as_caller(&self, command: &[String]) -> Program {
+        Program::new(self.clone(), Privilege::Caller).args(command)
+    }
+
     /// Makes this host's interface carry separate packets, as a cable does, where a veth passes whole trains.
     pub fn disable_offloads(&self) {
         self.admin(&format!("ethtool -K {NETDEV} tx-udp-segmentation off gso off tx off")).succeed();

@@ -15,6 +15,7 @@
 
 mod build;
 mod counters;
+pub mod driver;
 mod host;
 mod namespace;
 mod program;

@@ -30,6 +30,8 @@ pub(crate) enum Privilege {
     None,
     /// May configure the namespace's network and mounts, and capture packets.
     Admin,
+    /// Ours, unchanged.
+    Caller,
 }
 
 pub(crate) struct Namespace {
@@ -117,7 +119,7 @@ fn assume(privilege: Privilege) -> io::Result<()> {
             set_thread_uid(Uid::from_raw(id))?;
         }
         (Privilege::None, None) => clear_ambient_capability_set()?,
-        (Privilege::Admin, Some(_)) => {}
+        (Privilege::Admin, Some(_)) | (Privilege::Caller, _) => {}
         // Entering a user namespace grants every capability, but only ambient ones outlast exec.
         (Privilege::Admin, None) => {
             let mut sets = capabilities(None)?;

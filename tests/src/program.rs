@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -34,11 +35,20 @@ pub struct Program {
     options: Option<Vec<String>>,
     environment: Vec<(OsString, OsString)>,
     timeout: Duration,
+    title: Option<String>,
 }
 
 impl Program {
     pub(crate) fn new(host: Host, privilege: Privilege) -> Self {
-        Self { host, privilege, words: Vec::new(), options: None, environment: Vec::new(), timeout: TIMEOUT }
+        Self {
+            host,
+            privilege,
+            words: Vec::new(),
+            options: None,
+            environment: Vec::new(),
+            timeout: TIMEOUT,
+            title: None,
+        }
     }
 
     pub(crate) fn under_softverbs(self, options: Vec<String>) -> Self {
@@ -71,6 +81,11 @@ impl Program {
         Self { timeout, ..self }
     }
 
+    /// What reports call it, in place of its command line.
+    pub fn titled(self, title: String) -> Self {
+        Self { title: Some(title), ..self }
+    }
+
     /// Starts it. It is killed when the result is dropped or the calling thread ends.
     #[track_caller]
     pub fn spawn(self) -> Running {
@@ -81,15 +96,21 @@ impl Program {
         }
         words.extend(self.words);
         let scratch = &self.host.scratch;
-        let mut title = format!("{}: {}", self.host.name, words.join(" ".as_ref()).display());
+        let mut title =
+            self.title.unwrap_or_else(|| format!("{}: {}", self.host.name, words.join(" ".as_ref()).display()));
         title.truncate(title.floor_char_boundary(300));
         let transcript = scratch.new_transcript(title);
 
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).env_clear().env("PATH", format!("{}:{SYSTEM_PATH}", scratch.bin().display()));
-        command.env("HOME", scratch.home()).env("TMPDIR", scratch.home()).envs(self.environment);
+        let mut folder = PathBuf::from(".");
+        if self.privilege != Privilege::Caller {
+            folder = scratch.home();
+            command.env_clear().env("PATH", format!("{}:{SYSTEM_PATH}", scratch.bin().display()));
+            command.env("HOME", &folder).env("TMPDIR", &folder);
+        }
+        command.args(&words[1..]).envs(self.environment);
         command.stdin(Stdio::piped()).stdout(transcript.stdout.create()).stderr(transcript.stderr.create());
-        confine(command.process_group(0), self.host.namespace.as_deref(), self.privilege, &scratch.home());
+        confine(command.process_group(0), self.host.namespace.as_deref(), self.privilege, &folder);
         match command.spawn() {
             Ok(child) => {
                 Running { child, transcript, deadline: Instant::now() + self.timeout, reaped: false, _host: self.host }
