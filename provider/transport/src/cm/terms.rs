@@ -9,6 +9,8 @@ use super::{Connection, Role};
 pub struct Terms {
     pub remote_guid: u64,
     pub remote_qpn: Qpn,
+    pub remote_srq: bool,
+    pub remote_flow_control: bool,
     pub send_psn: Psn,
     /// How many reads and atomics the peer may have outstanding here.
     pub responder_resources: u8,
@@ -27,6 +29,8 @@ impl Connection {
             (Role::Active, Some(rep)) => Terms {
                 remote_guid: rep.guid,
                 remote_qpn: rep.qpn,
+                remote_srq: rep.srq,
+                remote_flow_control: rep.flow_control,
                 send_psn: rep.starting_psn,
                 responder_resources: rep.initiator_depth,
                 initiator_depth: rep.responder_resources,
@@ -36,6 +40,8 @@ impl Connection {
             (Role::Passive, rep) => Terms {
                 remote_guid: req.guid,
                 remote_qpn: req.qpn,
+                remote_srq: req.srq,
+                remote_flow_control: req.flow_control,
                 send_psn: req.starting_psn,
                 responder_resources: rep.map_or(req.initiator_depth, |rep| rep.responder_resources),
                 initiator_depth: rep.map_or(req.responder_resources, |rep| rep.initiator_depth),
