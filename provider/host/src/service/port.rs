@@ -38,7 +38,7 @@ impl Port {
         let mut buffer = [0; MAX_TRAIN_LEN];
         for _ in 0..BURST {
             let Ok(Some(train)) = self.pool.receiver(index).receive(&mut buffer) else { return };
-            buffer[..train.len].chunks(train.segment_len).for_each(|datagram| handle(&train, datagram));
+            train.datagrams(&buffer).for_each(|datagram| handle(&train, datagram));
         }
     }
 

@@ -48,10 +48,18 @@ pub struct Train {
     /// The length of each packet but the last. Never 0, so it suits `chunks`.
     pub segment_len: usize,
     pub envelope: Envelope,
-    /// The interface that it arrived on.
+    /// The interface that it arrived on. From this host, that is the loopback interface for a loopback address, the
+    /// sender's interface for other IPv4 addresses, and the one that has the address for IPv6.
     pub ifindex: u32,
     /// How many trains this receiver's full buffer had dropped, in all, when this one arrived.
     pub overflowed: u32,
+}
+
+impl Train {
+    /// Splits the buffer that this train was received into. An empty datagram counts as one.
+    pub fn datagrams<'a>(&self, buffer: &'a [u8]) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        buffer[..self.len].chunks(self.segment_len).chain((self.len == 0).then_some(&[][..]))
+    }
 }
 
 impl Receiver {
@@ -60,6 +68,8 @@ impl Receiver {
     pub fn join_group(group: Gid, ifindex: u32) -> Result<Self, Errno> {
         let socket = Socket::new(if group.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })?;
         socket.configure(OPTIONS)?;
+        // An IPv6 membership alone would let in the group from every interface on which anybody has joined it.
+        sys::set_option(&socket.fd, SOL_SOCKET, libc::SO_BINDTOIFINDEX, ifindex)?;
         match group.ip() {
             IpAddr::V4(group) => {
                 let any = std::net::Ipv4Addr::UNSPECIFIED;
