@@ -2,7 +2,7 @@
 //!
 //! One [`service`] runs for each user and network namespace, started on demand by its first [`client`]. It hands out
 //! [`Block`]s of QP numbers, owns the sockets on port 4791, introduces ring peers to each other, tracks multicast
-//! membership and cleans up after processes that end. It carries no data packets.
+//! membership, runs the connection manager ([`cm`]) and cleans up after processes that end. It carries no data packets.
 //!
 //! Everything but [`service`] runs inside the user's program, so it makes raw system calls, opens every descriptor
 //! close-on-exec and raises no signal.
@@ -10,6 +10,7 @@
 mod block;
 mod channel;
 pub mod client;
+pub mod cm;
 mod election;
 mod error;
 mod held_acks;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use softverbs_wire::Gid;
 
-use crate::{Block, Error, Profile, Refusal, channel, election};
+use crate::{Block, Error, Profile, Refusal, channel, cm, election};
 
 /// Raise this with any change to the messages, the page of held ACKs or the vault.
 pub(crate) const VERSION: u32 = 1;
@@ -38,6 +38,7 @@ pub(crate) enum Request {
     JoinGroup(Gid),
     LeaveGroup(Gid),
     GroupMembers(Gid),
+    Cm(cm::Request),
     /// Has no reply.
     Answer {
         ticket: Ticket,
@@ -61,6 +62,7 @@ pub(crate) enum Reply {
     Members(Vec<Block>),
     Answer(Option<Vec<u8>>),
     Status(Status),
+    Cm(cm::Reply),
     Done,
     Refused(Refusal),
 }
@@ -76,6 +78,7 @@ pub(crate) enum Event {
         question: Vec<u8>,
     },
     GroupChanged(Gid),
+    Cm(cm::Notice),
     /// The first event for a member that came back with its former seat.
     Rejoined,
 }
@@ -127,6 +130,12 @@ pub struct Process {
 pub struct Counters {
     /// Packets that arrived on port 4791 for QP1.
     pub qp1_packets: u64,
+    /// Those of them that were malformed, duplicates, for no connection, or part of a flood.
+    pub qp1_dropped: u64,
+    /// rdma_cm ports that are bound now.
+    pub cm_ports: u64,
+    /// rdma_cm connections that are held now. Finished ones are remembered for a while.
+    pub cm_connections: u64,
     /// Packets that were too short to have a QPN, or had one of no process that uses `--netdev`.
     pub discarded_packets: u64,
     /// ACKs sent for processes that ended while holding them back.

@@ -22,7 +22,7 @@ pub use crate::held_acks::HeldAcks;
 use crate::protocol::{Event, PATIENCE, Reply, Request, Seat};
 pub use crate::protocol::{Introduction, Ticket};
 use crate::udp::Receiver;
-use crate::{Block, Error, Profile, inspect, sys};
+use crate::{Block, Error, Profile, cm, inspect, sys};
 
 /// How long after a failed attempt to rejoin the next one is made.
 const REJOIN_INTERVAL: Duration = Duration::from_secs(1);
@@ -36,6 +36,8 @@ pub enum Notice {
     Question { ticket: Ticket, question: Vec<u8> },
     /// The last result of [`Client::group_members`] for this group is stale.
     GroupChanged(Gid),
+    /// For this process's [`cm::Session`].
+    Cm(cm::Notice),
     /// The service died and a successor has taken this process back. Every result of `group_members` is stale.
     Rejoined,
 }
@@ -180,6 +182,13 @@ impl Client {
         }
     }
 
+    pub(crate) fn call_cm(&self, request: &cm::Request) -> Result<cm::Reply, Error> {
+        match self.call(&mut *self.session()?, &Request::Cm(request.clone()), &[])? {
+            Reply::Cm(reply) => Ok(reply),
+            _ => Err(Error::Malformed),
+        }
+    }
+
     /// For the child after `fork`: lets go of everything that would hide the parent's death or disturb it. It takes no
     /// lock and is async-signal-safe. Later calls give [`Error::Abandoned`] or do nothing.
     pub fn abandon_in_child(&self) {
@@ -298,6 +307,7 @@ fn receive_notice(events: BorrowedFd) -> Result<Option<Notice>, Error> {
             Event::Ring { from } => Notice::Ring { from, ring: fds.take()?, bell: fds.take()? },
             Event::Question { ticket, question } => Notice::Question { ticket, question },
             Event::GroupChanged(group) => Notice::GroupChanged(group),
+            Event::Cm(notice) => Notice::Cm(notice),
             Event::Rejoined => Notice::Rejoined,
         })
     };

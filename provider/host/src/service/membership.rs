@@ -99,6 +99,9 @@ impl Service {
             Some(seat) => events.send(&Event::Rejoined, Vec::new()).and_then(|()| self.reclaim_seat(seat, &profile))?,
             None => self.new_seat(&profile, &mut fds)?,
         };
+        if former.is_some() {
+            self.exchange.expect_resumptions();
+        }
         self.exit_at = None;
         if seat.socket.is_some() {
             self.close_port_at = None;
@@ -143,6 +146,7 @@ impl Service {
         tracing::debug!(pid = member.pid, %block, "left");
         // First, or a peer that hears of the death would fail a request that was in fact delivered.
         self.send_held_acks(&member);
+        self.exchange.dismiss(block);
         if let (Some(index), Some(port)) = (member.seat.socket, &mut self.port) {
             port.pool.release(index.into());
         }

@@ -6,6 +6,7 @@ mod outbox;
 mod poller;
 mod pool;
 mod port;
+mod qp1;
 mod requests;
 mod steering;
 mod vault;
@@ -18,12 +19,14 @@ use rustix::io::Errno;
 use rustix::net::SocketFlags;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::CpuSet;
+use softverbs_wire::Psn;
 
 use self::members::Members;
 use self::membership::Applicant;
 use self::outbox::Outbox;
 use self::poller::{ConnectionId, Poller, Source};
 use self::port::Port;
+use crate::cm::Exchange;
 use crate::protocol::{Counters, Greeting, VERSION};
 use crate::{Block, Error, election, sys};
 
@@ -63,6 +66,8 @@ struct Service {
     members: Members,
     /// Those whose admission waits for the port.
     applicants: Vec<Applicant>,
+    exchange: Exchange,
+    qp1_psn: Psn,
     counters: Counters,
     exit_at: Option<Instant>,
     close_port_at: Option<Instant>,
@@ -99,6 +104,8 @@ impl Service {
             next_connection: ConnectionId::from(sys::random()) << 16,
             members: Members::new(),
             applicants: Vec::new(),
+            exchange: Exchange::new(sys::random()),
+            qp1_psn: Psn::default(),
             counters: Counters::default(),
             exit_at: None,
             close_port_at: None,
@@ -111,6 +118,7 @@ impl Service {
             self.set_timers(Instant::now());
             for source in self.poller.wait(self.next_deadline())? {
                 self.attend(source);
+                self.deliver_cm();
             }
             let now = Instant::now();
             self.run_timers(now);
@@ -140,11 +148,6 @@ impl Service {
         }
     }
 
-    fn receive_on_qp1(&mut self) {
-        let Some(port) = &self.port else { return };
-        port.receive(steering::QP1, |_, _| self.counters.qp1_packets += 1);
-    }
-
     /// Starts each timer whose condition has come about. Admitting a member stops the two that linger.
     fn set_timers(&mut self, now: Instant) {
         if self.members.iter().next().is_none() && self.applicants.is_empty() {
@@ -161,10 +164,11 @@ impl Service {
     }
 
     fn next_deadline(&self) -> Option<Instant> {
-        [self.exit_at, self.close_port_at, self.retry_at].into_iter().flatten().min()
+        [self.exit_at, self.close_port_at, self.retry_at, self.exchange.deadline()].into_iter().flatten().min()
     }
 
     fn run_timers(&mut self, now: Instant) {
+        self.deliver_cm();
         if self.close_port_at.take_if(|deadline| *deadline <= now).is_some()
             && let Some(port) = self.port.take()
         {

@@ -66,12 +66,19 @@ impl Service {
             (Role::Member(block), Request::GroupMembers(group)) => {
                 Some(Reply::Members(self.members.watch_group(block, group)))
             }
+            (Role::Member(block), Request::Cm(request)) => self.serve_cm(block, request).map(Reply::Cm),
             _ => return Err(Error::Malformed),
         })
     }
 
     fn status(&self) -> Status {
-        let counters = Counters { notices_dropped: self.members.events_dropped, ..self.counters.clone() };
+        let (cm_ports, cm_connections) = self.exchange.load();
+        let counters = Counters {
+            notices_dropped: self.members.events_dropped,
+            cm_ports,
+            cm_connections,
+            ..self.counters.clone()
+        };
         Status { pid: std::process::id(), processes: self.members.processes(), counters }
     }
 

@@ -1,0 +1,227 @@
+//! The service's side of rdma_cm: joins the connection manager to the port spaces and to the processes.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::{Duration, Instant};
+
+use softverbs_transport::Time;
+use softverbs_transport::cm::{Ignored, Link, Manager, Opening, Output, Route, State, WrongState};
+use softverbs_wire::Envelope;
+use softverbs_wire::cm::Message;
+
+use super::ports::{Holder, Ports};
+use super::protocol::Body;
+use super::{Notice, Reply, Request};
+use crate::Block;
+
+const HOP_LIMIT: u8 = 64;
+
+/// The process that makes a request.
+pub(crate) struct Caller<'a> {
+    pub block: Block,
+    pub pid: u32,
+    pub fabric: Option<&'a str>,
+    /// Of its `--netdev`.
+    pub ifindex: Option<u32>,
+}
+
+/// What the service must send.
+pub(crate) enum Delivery {
+    Notice(Block, Notice),
+    Network { ifindex: u32, envelope: Envelope, message: Box<Message> },
+}
+
+/// A process that has registered.
+struct Subscriber {
+    pid: u32,
+    epoch: u32,
+    capturing: bool,
+    ifindex: Option<u32>,
+}
+
+/// Does no I/O: after any other call, take [`Exchange::deliveries`].
+pub(crate) struct Exchange {
+    origin: Instant,
+    manager: Manager<Block>,
+    ports: Ports,
+    subscribers: HashMap<Block, Subscriber>,
+    deliveries: Vec<Delivery>,
+}
+
+impl Exchange {
+    pub fn new(seed: u32) -> Exchange {
+        Exchange {
+            origin: Instant::now(),
+            manager: Manager::new(seed),
+            ports: Ports::new(seed as u16),
+            subscribers: HashMap::new(),
+            deliveries: Vec::new(),
+        }
+    }
+
+    pub fn handle_request(&mut self, caller: &Caller, request: Request) -> Reply {
+        let Caller { block, pid, ifindex, .. } = *caller;
+        if let Request::Register { epoch, capturing } = request {
+            self.subscribers.insert(block, Subscriber { pid, epoch, capturing, ifindex });
+        }
+        let Some(subscriber) = self.subscribers.get_mut(&block) else { return Reply::Unregistered };
+        subscriber.ifindex = ifindex;
+
+        let (now, fabric) = (self.now(), fabric_number(caller.fabric));
+        // The caller's profile decides its links, whatever a request says.
+        let link = |same_host| match same_host {
+            true => Some(Link::Host { fabric }),
+            false => ifindex.map(|ifindex| Link::Network { ifindex }),
+        };
+        match request {
+            Request::Register { .. } | Request::Probe => {}
+            Request::Claim { handle, claim } => {
+                let pid_of = |block| self.subscribers[&block].pid;
+                return Reply::Claimed(self.ports.claim(fabric, (block, handle), claim, pid_of));
+            }
+            Request::Unclaim { handle } => self.ports.release((block, handle)),
+            Request::Open { local, remote, same_host, opening } => {
+                let Some(link) = link(same_host) else { return Reply::NoNetwork };
+                return Reply::Opened(Box::new(self.manager.open(now, block, Route { link, local, remote }, *opening)));
+            }
+            Request::Resume(mut connection) => {
+                let Some(link) = link(matches!(connection.route.link, Link::Host { .. })) else {
+                    return Reply::NoNetwork;
+                };
+                connection.route.link = link;
+                if !self.manager.resume(now, block, *connection) {
+                    return Reply::WrongState(WrongState(connection.state));
+                }
+            }
+            Request::Command { id, .. } if self.manager.owner(id) != Some(block) => {
+                return Reply::WrongState(WrongState(State::Closed));
+            }
+            Request::Command { id, command } => {
+                return self.manager.handle_command(now, id, &command).map_or_else(Reply::WrongState, |()| Reply::Done);
+            }
+        }
+        Reply::Done
+    }
+
+    /// `is_open` says whether any process speaks RoCEv2 on the interface. If none does, only the connections that
+    /// such processes left behind may be heard from, and strangers get no answer.
+    pub fn handle_message(
+        &mut self,
+        ifindex: u32,
+        envelope: &Envelope,
+        message: &Message,
+        is_open: impl FnOnce() -> bool,
+    ) -> Result<(), Ignored> {
+        let route = Route { link: Link::Network { ifindex }, local: envelope.destination, remote: envelope.source };
+        if self.manager.addressed(route, message).is_none() && !is_open() {
+            return Err(Ignored::NoConnection);
+        }
+        self.receive(route, envelope, message)
+    }
+
+    /// A process has come back from a dead service, so others may be about to.
+    pub fn expect_resumptions(&mut self) {
+        self.manager.expect_resumptions(self.now());
+    }
+
+    /// Frees the ports of a process that has gone, and disconnects its peers.
+    pub fn dismiss(&mut self, block: Block) {
+        if self.subscribers.remove(&block).is_some() {
+            self.ports.release_all(block);
+            self.manager.release_all(self.now(), |owner| owner == block);
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.manager.poll_deadline().map(|deadline| self.origin + Duration::from_nanos(deadline.0))
+    }
+
+    /// Runs the timers that are due, and passes on the messages that stay on this host.
+    pub fn deliveries(&mut self) -> Vec<Delivery> {
+        self.manager.handle_timeout(self.now());
+        while let Some(output) = self.manager.poll_output() {
+            match output {
+                Output::Send { owner, route, traffic_class, message } => {
+                    self.send(owner, route, traffic_class, message)
+                }
+                Output::Incoming { owner, connection } => {
+                    // The process turns away a request whose listener has gone since.
+                    let listener = listener(&self.ports, &self.subscribers, connection.route, &connection.opening);
+                    let listener = listener.filter(|&(block, _)| block == owner).map(|(_, handle)| handle);
+                    self.notify(owner, Body::Incoming { listener, connection });
+                }
+                Output::Event { owner, id, event } => self.notify(owner, Body::Event { id, event: Box::new(event) }),
+            }
+        }
+        std::mem::take(&mut self.deliveries)
+    }
+
+    /// How many ports are claimed, and how many connections are held.
+    pub fn load(&self) -> (u64, u64) {
+        (self.ports.len() as u64, self.manager.held() as u64)
+    }
+
+    fn send(&mut self, owner: Option<Block>, route: Route, traffic_class: u8, message: Message) {
+        let (source, destination) = (route.local, route.remote);
+        let envelope = Envelope { source, destination, traffic_class, hop_limit: HOP_LIMIT, ..Envelope::default() };
+        self.copy(owner, &envelope, true, &message);
+        match route.link {
+            Link::Network { ifindex } => {
+                self.deliveries.push(Delivery::Network { ifindex, envelope, message: Box::new(message) });
+            }
+            Link::Host { .. } => {
+                if let Err(reason) = self.receive(route.reversed(), &envelope, &message) {
+                    tracing::debug!(%reason, "a same-host CM message was ignored");
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self, route: Route, envelope: &Envelope, message: &Message) -> Result<(), Ignored> {
+        let now = self.now();
+        let owner = |opening: &Opening| Some(listener(&self.ports, &self.subscribers, route, opening)?.0);
+        let result = self.manager.handle_message(now, route, message, owner);
+        let addressee = self.manager.addressed(route, message).and_then(|connection| self.manager.owner(connection.id));
+        self.copy(addressee, envelope, false, message);
+        result
+    }
+
+    fn copy(&mut self, owner: Option<Block>, envelope: &Envelope, sent: bool, message: &Message) {
+        if let Some(owner) = owner.filter(|owner| self.subscribers.get(owner).is_some_and(|owner| owner.capturing)) {
+            self.notify(owner, Body::Traffic { envelope: *envelope, sent, message: Box::new(*message) });
+        }
+    }
+
+    fn notify(&mut self, block: Block, body: Body) {
+        if let Some(&Subscriber { epoch, .. }) = self.subscribers.get(&block) {
+            self.deliveries.push(Delivery::Notice(block, Notice { epoch, body: Box::new(body) }));
+        }
+    }
+
+    fn now(&self) -> Time {
+        Time(0) + self.origin.elapsed()
+    }
+}
+
+/// The listener for an opening. From the network, only one whose process opened that very interface is there.
+fn listener(
+    ports: &Ports,
+    subscribers: &HashMap<Block, Subscriber>,
+    route: Route,
+    opening: &Opening,
+) -> Option<Holder> {
+    let service = opening.service();
+    let on = |fabric| ports.listener((fabric, service.space()?, service.port()), route.local);
+    match route.link {
+        Link::Host { fabric } => on(fabric),
+        Link::Network { ifindex } => {
+            on(fabric_number(None)).filter(|(block, _)| subscribers[block].ifindex == Some(ifindex))
+        }
+    }
+}
+
+fn fabric_number(name: Option<&str>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    name.hash(&mut hasher);
+    hasher.finish()
+}
