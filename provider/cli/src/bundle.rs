@@ -7,8 +7,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
-
-const GID_TABLE_LEN: usize = 32;
+use softverbs_host::interfaces::GID_TABLE_LEN;
 
 static PLUGIN: &[u8] = include_bytes!(env!("PLUGIN_FILE"));
 const TREE: &str = include_str!(env!("TREE_FILE"));

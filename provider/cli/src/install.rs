@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::Mode;
+use rustix::fs::{Access, Mode};
 use rustix::net::{AddressFamily, SocketType, netlink};
 
 use crate::bundle;
@@ -24,7 +24,7 @@ pub fn install() -> Result<()> {
         "this kernel has RDMA loaded, so libibverbs asks it for devices and would never load the plugin; \
          use `softverbs run`, which works here"
     );
-    ensure_root("install")?;
+    ensure_writable()?;
     if Path::new(DIRECTORY).exists() {
         uninstall()?;
     }
@@ -44,7 +44,7 @@ pub fn uninstall() -> Result<()> {
         report(format_args!("Nothing is installed."));
         return Ok(());
     }
-    ensure_root("uninstall")?;
+    ensure_writable()?;
     let record = fs::read_to_string(directory.join(RECORD))
         .with_context(|| format!("{DIRECTORY} was not made by `softverbs install`, so it is left alone"))?;
     Changes { created: record.lines().map(PathBuf::from).collect() }.undo()
@@ -55,9 +55,11 @@ fn kernel_has_rdma() -> bool {
     rustix::net::socket(AddressFamily::NETLINK, SocketType::RAW, Some(netlink::RDMA)).is_ok()
 }
 
-fn ensure_root(command: &str) -> Result<()> {
-    ensure!(rustix::process::geteuid().is_root(), "`softverbs {command}` needs root; `softverbs run` does not");
-    Ok(())
+fn ensure_writable() -> Result<()> {
+    let parent = Path::new(DIRECTORY).ancestors().skip(1).find(|parent| parent.exists()).unwrap_or(Path::new("/"));
+    rustix::fs::access(parent, Access::WRITE_OK).with_context(|| {
+        format!("this needs root, which `softverbs run` does not; cannot write to {}", parent.display())
+    })
 }
 
 /// A closed stdout must not stop the work halfway.

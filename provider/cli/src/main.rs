@@ -47,7 +47,7 @@ fn main() -> ExitCode {
         Command::Decode(args) => decode::run(args),
         Command::Completions { shell } => manual::print_completions(Command::command(), shell),
         Command::Man => manual::print_man_page(Command::command()),
-        Command::Host => Err(anyhow::anyhow!("there is no host service yet")),
+        Command::Host => softverbs_host::service::run().map_err(Into::into),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
