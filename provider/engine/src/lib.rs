@@ -1,1 +1,35 @@
 //! The softverbs device inside a process.
+//!
+//! There is one [`Device`], behind one lock. A [`Context`] on it offers the verbs, with handles in place of C
+//! structs. Posting and polling move packets on the caller's thread; a progress thread takes over when they stop.
+
+mod clock;
+mod device;
+mod diagnosis;
+mod error;
+mod event_queue;
+mod lifecycle;
+mod link;
+mod memory;
+mod objects;
+mod progress;
+pub mod settings;
+mod verb;
+mod verbs;
+
+pub use clock::now;
+pub use device::Device;
+pub use diagnosis::inspect;
+pub use error::{Error, Result};
+pub use event_queue::EventQueue;
+pub use objects::{Ah, AsyncEvent, Channel, Cq, Dm, EventCounts, Mr, Mw, Pd, Srq, SrqEvent};
+pub use settings::Settings;
+pub use softverbs_transport::qp::{
+    Access, AddressVector, Atomic, Attributes, Bind, Completion, DatagramSource, Grant, MAX_MESSAGE_LEN, Mask, QpEvent,
+    Remote, SendFlags, SendRequest, Sge, State, Status, Trailer, WindowType, Work, WorkKind,
+};
+pub use verb::Verb;
+pub use verbs::{
+    Context, CqOptions, CqPoller, DatagramTarget, Port, QpCaps, QpOptions, QpStatus, ReceivePoster, Registration,
+    SendPoster, SrqCaps, Translation,
+};

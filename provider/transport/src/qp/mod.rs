@@ -103,6 +103,11 @@ impl Qp {
         }
     }
 
+    /// The state that [`Qp::modify`] would lead to, or why it would refuse.
+    pub fn check_transition(&self, mask: Mask, new: &Attributes) -> Result<State, Refusal> {
+        Ok(self.config.attributes.changed(self.config.service, mask, new)?.state)
+    }
+
     /// `port_mtu` is what a UD QP may send.
     pub fn modify(
         &mut self,

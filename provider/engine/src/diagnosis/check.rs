@@ -1,0 +1,160 @@
+//! `--check`: mistakes that hardware lets pass until the timing changes.
+
+use std::collections::VecDeque;
+
+use softverbs_transport::qp::{Completion, Purpose, SendFlags, SendRequest, Sge, State, Status};
+
+use super::{Observer, explainer, inspect};
+use crate::device::Core;
+use crate::memory::Keys;
+use crate::objects::{ContextId, Cq, Home, QueuePair, Receives, Resources};
+
+/// A QP's send requests, from their posting until the program has polled their completion or a later one. Only
+/// then may it know that they are done, however early this device really finished them.
+#[derive(Debug, Default)]
+pub struct Ledger(VecDeque<Outstanding>);
+
+#[derive(Debug)]
+struct Outstanding {
+    id: u64,
+    is_signalled: bool,
+    /// Empty for inline data.
+    list: Vec<Sge>,
+    /// Of the data to be sent, if it could be read.
+    checksum: Option<u32>,
+}
+
+fn checksum(keys: &Keys, home: &Home, list: &[Sge]) -> Option<u32> {
+    let mut hasher = crc32fast::Hasher::new();
+    let mut buffer = [0; 4096];
+    for sge in list {
+        for offset in (0..sge.len).step_by(buffer.len()) {
+            let piece = &mut buffer[..4096.min(sge.len - offset) as usize];
+            keys.read(home.accessor(), sge.key, sge.address.wrapping_add(offset.into()), Purpose::Source, piece)
+                .ok()?;
+            hasher.update(piece);
+        }
+    }
+    Some(hasher.finalize())
+}
+
+#[cold]
+pub fn send_posted(
+    qp: &mut QueuePair,
+    resources: &mut Resources,
+    observer: &mut Observer,
+    request: &SendRequest,
+    sges: &[Sge],
+) {
+    let Some(Ledger(outstanding)) = qp.ledger.as_deref_mut() else { return };
+    let is_signalled = qp.transport.signals_all() || request.flags.contains(SendFlags::SIGNALED);
+    let carries_data = request.work.carries_data();
+    let list = if carries_data && request.flags.contains(SendFlags::INLINE) { Vec::new() } else { sges.to_vec() };
+    let checksum = (carries_data && !list.is_empty()).then(|| checksum(&resources.keys, &qp.home, &list)).flatten();
+    outstanding.push_back(Outstanding { id: request.id, is_signalled, list, checksum });
+
+    let (qpn, depth) = (qp.home.qpn, qp.transport.send_caps().depth);
+    if outstanding.len() >= depth as usize && !outstanding.iter().any(|request| request.is_signalled) {
+        observer.misuse(format_args!(
+            "all {depth} slots of QP {qpn}'s send queue hold unsignalled requests, so none can ever be freed; set \
+             IBV_SEND_SIGNALED on at least one request in every {depth}"
+        ));
+    }
+    if is_signalled {
+        expect_completion(resources, observer, qp.home.send_cq);
+    }
+}
+
+#[cold]
+pub fn send_retracted(qp: &mut QueuePair, resources: &mut Resources) {
+    if qp.ledger.as_mut().and_then(|ledger| ledger.0.pop_back()).is_some_and(|request| request.is_signalled) {
+        forget_completions(resources, qp.home.send_cq, 1);
+    }
+}
+
+#[cold]
+pub fn expect_completion(resources: &mut Resources, observer: &mut Observer, cq: Cq) {
+    let queue = &mut resources.cqs[cq];
+    queue.expected += 1;
+    if queue.expected > queue.asked {
+        observer.misuse(format_args!(
+            "a CQ that was created for {} entries has {} signalled sends and receives outstanding, so it overruns if \
+             they complete before it is polled; create it larger",
+            queue.asked, queue.expected
+        ));
+    }
+}
+
+fn forget_completions(resources: &mut Resources, cq: Cq, count: usize) {
+    let queue = &mut resources.cqs[cq];
+    queue.expected = queue.expected.saturating_sub(count as u32);
+}
+
+#[cold]
+pub fn polled(qp: &mut QueuePair, resources: &mut Resources, observer: &mut Observer, completion: &Completion) {
+    let Some(Ledger(outstanding)) = qp.ledger.as_deref_mut() else { return };
+    if completion.kind.is_receive() && qp.home.srq().is_none() {
+        forget_completions(resources, qp.home.receive_cq, 1);
+    }
+    for request in outstanding.drain(..outstanding.len().min(completion.slots as usize)) {
+        forget_completions(resources, qp.home.send_cq, request.is_signalled.into());
+        // A deregistration has been reported already.
+        let is_registered = request.list.iter().all(|sge| resources.keys.get(sge.key >> 8).is_some());
+        let Some(before) = request.checksum.filter(|_| is_registered) else { continue };
+        let mishap = match checksum(&resources.keys, &qp.home, &request.list) {
+            None => "unmapped",
+            Some(after) if after != before && completion.status == Status::Success => "changed",
+            Some(_) => continue,
+        };
+        observer.misuse(format_args!(
+            "the send buffer at {:#x} (wr_id {} on QP {}) was {mishap} before its completion was polled; a NIC may read \
+             it until then, so wait for the completion or use IBV_SEND_INLINE",
+            request.list[0].address, request.id, qp.home.qpn
+        ));
+    }
+}
+
+/// For a QP that is reset or destroyed, with `unpolled_receives` completions still in its CQ.
+pub fn emptied(qp: &mut QueuePair, resources: &mut Resources, unpolled_receives: usize) {
+    let Some(Ledger(outstanding)) = qp.ledger.as_deref_mut() else { return };
+    forget_completions(
+        resources,
+        qp.home.send_cq,
+        outstanding.drain(..).filter(|request| request.is_signalled).count(),
+    );
+    if qp.home.srq().is_none() {
+        forget_completions(resources, qp.home.receive_cq, qp.posted_receives(resources) + unpolled_receives);
+    }
+}
+
+pub fn deregistering(core: &mut Core, key: u32) {
+    let is_live =
+        |qp: &&mut QueuePair| !qp.is_inherited && !matches!(qp.transport.state(), State::Reset | State::Error);
+    for qp in core.qps.iter_mut().filter(is_live) {
+        let mut sends = qp.ledger.iter().flat_map(|ledger| &ledger.0).flat_map(|request| &request.list);
+        let receives = match &qp.home.receives {
+            Receives::Own(queue) => queue,
+            Receives::Shared { srq, .. } => &core.resources.srqs[*srq].queue,
+        };
+        let user = match sends.any(|sge| sge.key == key) {
+            true => "send request whose completion has not been polled",
+            false if receives.uses_key(key) => "posted receive",
+            false => continue,
+        };
+        core.observer.misuse(format_args!(
+            "the region with lkey {key:#010x} was deregistered while QP {} has a {user} that uses it; wait for the \
+             completion, or destroy the QP first",
+            qp.home.qpn
+        ));
+    }
+}
+
+/// Lists what a context that is closing, or the exiting process, has not destroyed. That is no finding.
+pub fn list_leftovers(core: &mut Core, context: Option<ContextId>) {
+    let kinds = inspect::census(core, context).into_iter().filter(|(_, count)| *count != 0);
+    let alive: Vec<_> = kinds.map(|(kind, count)| format!("{count} {kind}")).collect();
+    if !alive.is_empty() {
+        let when = if context.is_some() { "when its context was closed" } else { "at exit" };
+        explainer::print(&format_args!("check: still alive {when} (not a failure): {}", alive.join(", ")));
+    }
+}

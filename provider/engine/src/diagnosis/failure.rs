@@ -1,0 +1,180 @@
+//! Why a QP failed, in words. For a peer on this host that includes its side of the story.
+
+use std::fmt::Write;
+
+use softverbs_host::Block;
+use softverbs_transport::qp::{Failure, SendError, State};
+use softverbs_wire::{Nak, Service};
+
+use super::explainer::Explainer;
+use super::inspect::{self, QpReport};
+use crate::Device;
+use crate::device::Core;
+use crate::link::{Route, Unreachable};
+use crate::objects::QueuePair;
+use crate::progress::Attachment;
+
+/// What a QP's own process knows of its failure.
+pub fn summary(qp: &QueuePair) -> Option<String> {
+    let peer = qp.transport.peer();
+    Some(match qp.transport.failure()? {
+        Failure::Send { id, kind, len, remote, error, .. } => {
+            let mut text = format!("{kind} of {len} bytes (wr_id {id})");
+            if let Some(remote) = remote {
+                let _ = write!(text, " at {:#x} with rkey {:#010x}", remote.address, remote.rkey);
+            }
+            if qp.transport.service() != Service::Ud {
+                let _ = write!(text, " to QP {} at {}", peer.qpn, peer.envelope.destination);
+            }
+            format!("{text} failed with {}: {error}", error.status())
+        }
+        Failure::Receive(violation) if qp.transport.service() == Service::Ud => {
+            format!("refused a message: {violation}")
+        }
+        Failure::Receive(violation) => {
+            format!("refused a request from QP {} at {}: {violation}", peer.qpn, peer.envelope.destination)
+        }
+        Failure::Device(reason) => format!("stopped because {reason}"),
+    })
+}
+
+fn sentence(qp: &QpReport, summary: &str, cause: &str) -> String {
+    let QpReport { service, qpn, state, .. } = qp;
+    let flushed = if *state == State::Sqe { "sends" } else { "requests" };
+    format!("{service} QP {qpn}: {summary}{cause}. This first error flushes its other {flushed} (IBV_WC_WR_FLUSH_ERR)")
+}
+
+/// For a failure that needs no word from the peer.
+pub fn explain_own(qp: &mut QueuePair, explainer: &mut Explainer) {
+    if let Some(summary) = summary(qp).filter(|_| !std::mem::replace(&mut qp.failure_explained, true)) {
+        explainer.say(sentence(&QpReport::of(qp, 0), &summary, ""));
+    }
+}
+
+/// A failure whose completion the program is about to see. It is told outside the lock, because asking the peer
+/// can take a second.
+pub struct Story {
+    own: QpReport,
+    failure: Failure,
+    /// What this process knows of why packets did not arrive.
+    obstacle: Option<String>,
+    peer_is_here: bool,
+}
+
+impl Story {
+    pub fn gather(qp: &mut QueuePair, attachment: &mut Attachment) -> Option<Box<Story>> {
+        let failure = *qp.transport.failure()?;
+        if std::mem::replace(&mut qp.failure_explained, true) {
+            return None;
+        }
+        let (outlets, peer) = (&mut attachment.outlets, qp.transport.peer());
+        let route =
+            matches!(failure, Failure::Send { error: SendError::RetryExceeded, .. }).then(|| outlets.route(peer));
+        let obstacle = match route {
+            Some(Route::Nowhere(Unreachable::NoRing)) => outlets.neighbours.trouble.as_ref().map(ToString::to_string),
+            Some(Route::Nowhere(why)) => Some(why.to_string()),
+            Some(Route::Udp) if !attachment.link_is_up => Some("the interface is down".into()),
+            Some(Route::Udp) => {
+                let error = outlets.trains.as_ref().and_then(|trains| trains.last_error);
+                error.map(|errno| format!("the kernel would not send some packets: {errno}"))
+            }
+            _ => None,
+        };
+        let peer_is_here = outlets.port.is_local(peer.envelope.destination);
+        Some(Box::new(Story { own: QpReport::of(qp, 0), failure, obstacle, peer_is_here }))
+    }
+
+    #[cold]
+    pub fn tell(self: Box<Self>, device: &'static Device) {
+        if device.settings().quiet {
+            return;
+        }
+        let cause = match self.failure {
+            Failure::Send { error, .. } => self.cause(device, error),
+            _ => None,
+        };
+        let cause = cause.map_or(String::new(), |cause| format!(": {cause}"));
+        device.explain(sentence(&self.own, self.own.failure.as_deref().unwrap_or_default(), &cause));
+    }
+
+    fn cause(&self, device: &'static Device, error: SendError) -> Option<String> {
+        let own = &self.own;
+        let peer = || self.ask_peer(device);
+        let mtus = |peer: &QpReport| format!("path_mtu is {} here and {} there, but must be equal", own.mtu, peer.mtu);
+        Some(match error {
+            SendError::RetryExceeded => self.obstacle.clone().unwrap_or_else(|| match peer() {
+                Some(Some(peer)) => why_silent(own, &peer),
+                Some(None) => "no such QP exists in the process that owns that number".into(),
+                None if self.peer_is_here => "its process has gone or is stopped".into(),
+                None => {
+                    "check that its QP is in RTR with an rq_psn equal to this sq_psn, that it has `--netdev` if it \
+                         is softverbs, and that UDP port 4791 is open both ways"
+                        .into()
+                }
+            }),
+            SendError::RnrRetryExceeded => {
+                "post receives there before sending, or raise rnr_retry (7 waits for ever)".into()
+            }
+            SendError::Refused(nak) => match peer().flatten() {
+                Some(peer) if nak == Nak::InvalidRequest && peer.mtu != own.mtu => mtus(&peer),
+                Some(QpReport { failure: Some(failure), .. }) => format!("it {failure}"),
+                _ if nak == Nak::RemoteAccess => {
+                    "check the rkey, and the range and rights that it was registered with".into()
+                }
+                _ if nak == Nak::RemoteOperation => "check the lkey and range of the receive that it posted".into(),
+                _ => format!(
+                    "check that its path_mtu is {} too, that its receive is large enough, and its qp_access_flags and \
+                     max_dest_rd_atomic",
+                    own.mtu
+                ),
+            },
+            SendError::BadResponse { .. } => match peer().flatten().filter(|peer| peer.mtu != own.mtu) {
+                Some(peer) => mtus(&peer),
+                None => format!("check that its path_mtu is {} too", own.mtu),
+            },
+            _ => return None,
+        })
+    }
+
+    /// `None` if the peer's process cannot be asked, and `Some(None)` if it has no such QP.
+    fn ask_peer(&self, device: &'static Device) -> Option<Option<QpReport>> {
+        let qpn = self.own.peer.filter(|_| self.peer_is_here)?.qpn;
+        let client = device.host().ok()?;
+        if Block::of(qpn) == client.block() {
+            let core: &mut Core = &mut device.lock().core;
+            return Some(inspect::describe(core, qpn));
+        }
+        inspect::ask_about(&client, qpn)
+    }
+}
+
+fn why_silent(own: &QpReport, peer: &QpReport) -> String {
+    match peer.peer {
+        _ if peer.service != own.service => format!("that is a {} QP", peer.service),
+        _ if matches!(peer.state, State::Reset | State::Init) => format!("it is in {} and not yet in RTR", peer.state),
+        _ if peer.state == State::Error => match &peer.failure {
+            Some(failure) => format!("it is in ERROR: {failure}"),
+            None => "its program moved it to ERROR".into(),
+        },
+        Some(theirs) if theirs.qpn != own.qpn => format!("its dest_qp_num is {}, not this QP", theirs.qpn),
+        Some(theirs) if Some(theirs.address) != own.address => format!(
+            "it expects packets from {}, but this QP's sgid_index gives {}; tell the peer the GID at that index",
+            theirs.address,
+            own.address.unwrap_or_default()
+        ),
+        _ if peer.first_receive_psn != own.first_send_psn => {
+            format!(
+                "PSN mismatch: its rq_psn is {}, but this QP's sq_psn is {}",
+                peer.first_receive_psn, own.first_send_psn
+            )
+        }
+        _ if peer.address != own.peer.map(|ours| ours.address) => format!(
+            "it answers from {}, the GID at its sgid_index, which is not the dgid given here",
+            peer.address.unwrap_or_default()
+        ),
+        _ if peer.counters.dropped != 0 => {
+            "it was not yet in RTR, or packets were lost, until the retries had run out".into()
+        }
+        _ => "it is connected to this QP, so packets were lost; raise retry_cnt or timeout".into(),
+    }
+}

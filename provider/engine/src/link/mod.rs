@@ -1,0 +1,14 @@
+//! How packets travel: shared-memory rings between the processes of this host, and UDP to everything else.
+
+mod inbox;
+mod neighbours;
+mod outbox;
+mod outlets;
+mod poller;
+mod ring;
+mod trains;
+
+pub use inbox::{Inbox, Incoming, Via};
+pub use outbox::{Outbox, Stop};
+pub use outlets::{Gate, Outlets, Route, Unreachable};
+pub use poller::{Poller, Source};

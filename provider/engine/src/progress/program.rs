@@ -1,0 +1,139 @@
+//! Progress on the program's own threads, inside its posts and polls.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use softverbs_wire::Qpn;
+
+use super::{Attachment, Habits, Pumper};
+use crate::clock;
+use crate::device::{Core, Pulse};
+
+/// Empty polls since the last request for an event, after which the program is taken to be polling.
+pub const LEASE_AFTER: u32 = 24;
+/// The clock is read at every this many pumps.
+const PUMPS_PER_CLOCK: u64 = 8;
+/// After this many pumps that found nothing, others get a chance at the core: the peer may be waiting for it.
+const YIELD_AFTER: u32 = 48;
+const YIELD_EVERY: u32 = 8;
+/// Posts without a poll that make a burst, and the most that a batch then holds.
+const BURST_FROM: u32 = 4;
+const BATCH_REQUESTS: u32 = 32;
+const BATCH_BYTES: u32 = 56 * 1024;
+const LINGER: Duration = Duration::from_micros(100);
+
+impl Attachment {
+    /// For a poll that found its CQ empty. Returns whether the caller should yield once it has unlocked.
+    #[inline]
+    pub fn poll(&mut self, core: &mut Core, pulse: &Pulse) -> bool {
+        if !pulse.is_leased.load(Relaxed) && pulse.count_empty_poll() >= LEASE_AFTER {
+            self.grant_lease(pulse);
+        }
+        core.habits.pumps += 1;
+        core.habits.posts_since_pump = 0;
+        // Only a lease has the thread look after a held ACK.
+        let moved = self.pump(core, if pulse.is_leased.load(Relaxed) { Pumper::Program } else { Pumper::Device });
+        pulse.count_activity(1 + moved);
+        if moved > 8 || core.habits.pumps.is_multiple_of(PUMPS_PER_CLOCK) && core.schedule.held_acks.is_empty() {
+            self.run_timers(core, clock::now());
+        }
+        // A look at a socket takes as long as several at rings.
+        let weight = if self.outlets.trains.is_some() { 2 } else { 1 };
+        let idle = &mut core.habits.idle_pumps;
+        *idle = if moved == 0 { idle.wrapping_add(weight) } else { 0 };
+        *idle >= YIELD_AFTER && idle.is_multiple_of(YIELD_EVERY)
+    }
+
+    /// Before the completion of a program's only outstanding WRITE is handed over: see [`Habits::lingers`].
+    #[cold]
+    pub fn linger(&mut self, core: &mut Core, pulse: &Pulse) {
+        let mut deadline = clock::now() + LINGER;
+        let mut idle = 0u32;
+        while core.habits.awaits_write && !pulse.is_contended() {
+            let moved = self.pump(core, Pumper::Program);
+            pulse.count_activity(1 + moved);
+            idle += 1;
+            if moved != 0 {
+                // A long WRITE is arriving, or other traffic is: the second must not keep the caller for ever.
+                deadline = deadline + Duration::from_micros(moved.into()) / 2;
+            } else if idle.is_multiple_of(YIELD_EVERY) && idle >= YIELD_AFTER {
+                rustix::thread::sched_yield();
+            }
+            if idle.is_multiple_of(4) && clock::now() >= deadline || idle > 1 << 14 {
+                (core.habits.lingers, core.habits.awaits_write) = (core.habits.lingers - 1, false);
+                return;
+            }
+        }
+        core.habits.lingers = Habits::LINGER_TRIES;
+    }
+
+    /// Sends what was just posted, unless it can wait for the rest of a burst.
+    #[inline]
+    pub fn posted(&mut self, core: &mut Core, pulse: &Pulse, qpn: Qpn, requests: u32, bytes: u32, is_write: bool) {
+        let Some(qp) = core.qps.find(qpn) else { return };
+        let habits = &mut core.habits;
+        if let Some(asked_at) = qp.standing.asked_at.take() {
+            qp.standing.answers_at_once = asked_at == habits.pumps;
+        }
+        (qp.standing.awaits_write, habits.awaits_write) = (is_write, is_write);
+        core.schedule.make_ready(qp);
+
+        habits.posts_since_pump += 1;
+        habits.batch = (habits.batch.0 + requests, habits.batch.1.saturating_add(bytes));
+        let waits = habits.posts_since_pump > BURST_FROM
+            && habits.batch.0 < BATCH_REQUESTS
+            && habits.batch.1 < BATCH_BYTES
+            && habits.polls_after_burst.holds()
+            && core.schedule.held_acks.is_empty()
+            && qp.transport.state() == crate::State::Rts
+            && pulse.is_leased.load(Relaxed);
+        if !waits {
+            pulse.count_activity(self.transmit(core));
+        }
+    }
+
+    pub fn grant_lease(&mut self, pulse: &Pulse) {
+        pulse.is_leased.store(true, Relaxed);
+        self.inbox.stop_listening();
+    }
+
+    /// For a program that is about to sleep.
+    pub fn end_lease(&mut self, core: &mut Core, pulse: &Pulse) {
+        pulse.empty_polls.store(0, Relaxed);
+        if pulse.is_leased.swap(false, Relaxed) {
+            self.pump(core, Pumper::Device);
+            if !self.listen(core) {
+                self.poller.kick();
+            }
+        }
+    }
+
+    /// Moves packets until none is left at hand, within reason. For a call whose result depends on earlier posts.
+    pub fn settle(&mut self, core: &mut Core) {
+        for _ in 0..64 {
+            if self.pump(core, Pumper::Device) == 0 {
+                break;
+            }
+        }
+    }
+
+    /// Sends everything that is only held back, before the QP or the process that owes it goes.
+    pub fn send_what_is_held(&mut self, core: &mut Core) {
+        self.transmit(core);
+        if core.observer.taps.is_some() {
+            self.release_delayed(core, softverbs_transport::Time(u64::MAX));
+        }
+    }
+
+    /// At the end of each call: wakes the thread if it has something new to look after.
+    #[inline(always)]
+    pub fn brief_thread(&mut self, core: &mut Core, pulse: &Pulse) {
+        let is_leased = pulse.is_leased.load(Relaxed);
+        let has_work = !is_leased && std::mem::take(&mut core.schedule.wants_thread);
+        if has_work || self.thread_is_parked && (is_leased || core.schedule.is_touched || core.observer.has_deadlines())
+        {
+            self.thread_is_parked = false;
+            self.poller.kick();
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The progress thread. It serves peers while the program does something else, and sleeps when there is nothing to do.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use softverbs_host::client::{Client, Notice};
+use softverbs_host::interfaces::PortView;
+use softverbs_transport::Time;
+
+use super::program::LEASE_AFTER;
+use super::{Attachment, Pumper};
+use crate::device::Core;
+use crate::link::{Poller, Source};
+use crate::{Device, Error, Result, clock, inspect};
+
+const TICK: Duration = Duration::from_millis(1);
+/// The pumps and packets in a tick that renew the program's lease.
+const BUSY_FROM: u64 = 24;
+/// After a one-sided request the next usually follows soon, and waking up would take longer than serving it.
+const SPIN: Duration = Duration::from_micros(60);
+/// The thread goes on ticking this long after its last work, so that a program's next post need not wake it.
+const PARK_AFTER: Duration = Duration::from_millis(8);
+
+pub fn spawn(device: &'static Device, poller: Arc<Poller>, client: Arc<Client>) -> Result<JoinHandle<()>> {
+    let worker =
+        Worker { device, poller, client, activity: 0, next_review: Time(0), is_busy: false, last_work: Time(0) };
+    let builder = std::thread::Builder::new().name("softverbs".into()).stack_size(512 * 1024);
+    with_signals_blocked(|| builder.spawn(|| worker.run())).map_err(|error| {
+        let errno = rustix::io::Errno::from_io_error(&error).unwrap_or(rustix::io::Errno::AGAIN);
+        Error::system("start the progress thread")(errno)
+    })
+}
+
+/// A new thread inherits the mask. The program's signals must go to its own threads, but a fault in our copies has
+/// to reach its handler.
+fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: the sets are initialised before they are read, and the mask is put back.
+    unsafe {
+        let (mut blocked, mut earlier) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut blocked);
+        libc::sigdelset(&mut blocked, libc::SIGSEGV);
+        libc::sigdelset(&mut blocked, libc::SIGBUS);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &blocked, &mut earlier);
+        let result = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &earlier, std::ptr::null_mut());
+        result
+    }
+}
+
+struct Worker {
+    device: &'static Device,
+    poller: Arc<Poller>,
+    client: Arc<Client>,
+    /// The program's activity count at the last review.
+    activity: u64,
+    next_review: Time,
+    /// Whether the program was polling then.
+    is_busy: bool,
+    last_work: Time,
+}
+
+/// The device has been closed.
+struct Detached;
+
+impl Worker {
+    fn run(mut self) {
+        let mut ready = Vec::new();
+        let mut timeout = Some(Duration::ZERO);
+        // Waiting fails only if the program closed our descriptor.
+        while self.poller.wait(timeout, &mut ready).is_ok() {
+            match self.handle(&ready).and_then(|()| self.work()) {
+                Ok(next) => timeout = next,
+                Err(Detached) => return,
+            }
+        }
+    }
+
+    fn locked<T>(&self, body: impl FnOnce(&mut Attachment, &mut Core) -> T) -> Result<T, Detached> {
+        let mut state = self.device.lock();
+        let (core, attachment) = state.parts();
+        let attachment = attachment.filter(|attachment| Arc::ptr_eq(&attachment.poller, &self.poller));
+        Ok(body(attachment.ok_or(Detached)?, core))
+    }
+
+    fn handle(&mut self, ready: &[Source]) -> Result<(), Detached> {
+        for &source in ready {
+            match source {
+                Source::Socket => {}
+                Source::Kick => self.locked(|_, _| ())?,
+                Source::Inbound(serial) => self.locked(|attachment, _| attachment.inbox.hear_bell(serial))?,
+                Source::Outbound(index) => {
+                    self.locked(|attachment, _| attachment.outlets.neighbours.hear_bell(index))?
+                }
+                Source::Interfaces => {
+                    self.locked(|attachment, _| attachment.watcher.drain())?;
+                    let survey = PortView::survey(self.device.settings().profile.interface()).ok();
+                    self.locked(|attachment, core| attachment.adopt_survey(core, survey))?;
+                }
+                Source::Notices => {
+                    while let Some(notice) = self.client.next_notice() {
+                        self.take_notice(notice)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn take_notice(&self, notice: Notice) -> Result<(), Detached> {
+        match notice {
+            Notice::Ring { from, ring, bell } => self.locked(|attachment, core| {
+                attachment.outlets.neighbours.reconsider(from);
+                attachment.add_ring(core, ring, bell);
+            })?,
+            Notice::Question { ticket, question } => {
+                let answer = self.locked(|attachment, core| inspect::answer(attachment, core, &question))?;
+                self.client.answer(ticket, &answer);
+            }
+            Notice::GroupChanged(group) => {
+                self.locked(|attachment, _| drop(attachment.outlets.members.remove(&group)))?
+            }
+            other => {
+                if matches!(other, Notice::Rejoined) {
+                    self.locked(|attachment, _| attachment.outlets.members.clear())?;
+                }
+                self.device.pass_on(other);
+            }
+        }
+        Ok(())
+    }
+
+    /// Does what the program is not doing, and returns how long to sleep.
+    fn work(&mut self) -> Result<Option<Duration>, Detached> {
+        let pulse = &self.device.pulse;
+        let start = clock::now();
+        if start >= self.next_review {
+            let activity = pulse.activity.load(Relaxed);
+            self.is_busy = activity - std::mem::replace(&mut self.activity, activity) >= BUSY_FROM;
+            self.next_review = start + TICK / 2;
+        }
+        if pulse.is_leased.load(Relaxed) {
+            if self.is_busy {
+                return Ok(Some(TICK));
+            }
+            self.locked(|_, core| take_over(core, self.device, start))?;
+        }
+
+        let (mut spin_until, mut last_work) = (start, self.last_work);
+        let sleep = loop {
+            let mut is_idle = false;
+            let sleep = self.locked(|attachment, core| {
+                attachment.thread_is_parked = false;
+                if pulse.is_leased.load(Relaxed) || pulse.empty_polls.load(Relaxed) >= LEASE_AFTER {
+                    attachment.grant_lease(pulse);
+                    return Some(Some(TICK));
+                }
+                let completions = core.resources.completions;
+                is_idle = attachment.pump(core, Pumper::Device) == 0;
+                let now = clock::now();
+                if !is_idle || core.schedule.is_touched {
+                    last_work = now;
+                }
+                attachment.run_timers(core, now);
+                if !is_idle {
+                    // After a completion the program will want the core.
+                    let wakes_program = core.resources.completions != completions || core.habits.lingers != 0;
+                    spin_until = if wakes_program { now } else { now + SPIN };
+                }
+                if now < spin_until {
+                    attachment.inbox.stop_listening();
+                } else if attachment.listen(core) {
+                    let deadline = attachment.next_deadline(core, now).map(|deadline| deadline - now);
+                    attachment.thread_is_parked =
+                        now - last_work >= PARK_AFTER && deadline.is_none_or(|deadline| deadline > TICK);
+                    core.observer.deadlines_are_known();
+                    return Some(if attachment.thread_is_parked { deadline } else { Some(TICK) });
+                }
+                // Notices and closed bells must not wait for the traffic to end.
+                (now - start >= TICK).then_some(Some(Duration::ZERO))
+            })?;
+            match sleep {
+                Some(sleep) => break sleep,
+                None if is_idle || pulse.is_contended() => rustix::thread::sched_yield(),
+                None => {}
+            }
+        };
+        self.last_work = last_work;
+        Ok(sleep)
+    }
+}
+
+/// Ends the lease of a program that has stopped polling.
+fn take_over(core: &mut Core, device: &Device, now: Time) {
+    device.pulse.is_leased.store(false, Relaxed);
+    device.pulse.empty_polls.store(0, Relaxed);
+    if core.habits.batch.0 != 0 {
+        core.habits.polls_after_burst.fail(now);
+    }
+    if !core.schedule.held_acks.is_empty() {
+        core.habits.answers_again.fail(now);
+    }
+}
