@@ -3,6 +3,8 @@
 use crate::{Deth, Header, Opcode, PKey, Packet, Psn, QKey, Qpn};
 
 pub const MAD_LEN: usize = 256;
+/// With the BTH and the DETH before it.
+pub const CARRIER_LEN: usize = 20 + MAD_LEN;
 pub type Mad = [u8; MAD_LEN];
 
 const BASE_VERSION: u8 = 1;
@@ -35,11 +37,13 @@ pub enum NotCm {
     Attribute(u16),
 }
 
-/// The packet that takes `mad` from one QP1 to another.
-pub fn carrier(mad: &Mad, psn: Psn) -> Packet<'_> {
+/// The packet that takes `mad` from one QP1 to another, without its ICRC.
+pub fn carrier(mad: &Mad, psn: Psn) -> [u8; CARRIER_LEN] {
     let mut header = Header::new(Opcode::UD_SEND, Qpn::GSI, psn);
     header.deth = Deth { qkey: QKey::GSI, source: Qpn::GSI };
-    Packet { header, payload: mad }
+    let mut bytes = [0; CARRIER_LEN];
+    Packet { header, payload: mad }.emit(&mut bytes);
+    bytes
 }
 
 /// The MAD in a packet, if QP1 accepts the packet.
@@ -120,7 +124,8 @@ mod tests {
     fn qp1_checks_keys_and_length() {
         let mad = blank(0x0010, 1);
         let changed = |change: fn(&mut Packet)| {
-            let mut packet = carrier(&mad, Psn::new(0));
+            let bytes = carrier(&mad, Psn::new(0));
+            let mut packet = Packet::parse(&bytes).unwrap();
             change(&mut packet);
             carried(&packet).copied()
         };

@@ -9,7 +9,7 @@ mod mad;
 mod messages;
 
 pub use addressing::{IpHeader, PortSpace, ServiceId};
-pub use mad::{MAD_LEN, Mad, NotCm, carried, carrier, refusal};
+pub use mad::{CARRIER_LEN, MAD_LEN, Mad, NotCm, carried, carrier, refusal};
 pub use messages::{
     CommId, Drep, Dreq, Message, Mra, Rej, RejectReason, Rep, Req, Rtu, SidrRep, SidrReq, SidrStatus, Subject,
 };

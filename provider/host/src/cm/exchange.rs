@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use softverbs_transport::Time;
@@ -35,7 +36,7 @@ pub(crate) enum Delivery {
 struct Subscriber {
     pid: u32,
     epoch: u32,
-    capturing: bool,
+    capture: Option<PathBuf>,
     ifindex: Option<u32>,
 }
 
@@ -61,8 +62,8 @@ impl Exchange {
 
     pub fn handle_request(&mut self, caller: &Caller, request: Request) -> Reply {
         let Caller { block, pid, ifindex, .. } = *caller;
-        if let Request::Register { epoch, capturing } = request {
-            self.subscribers.insert(block, Subscriber { pid, epoch, capturing, ifindex });
+        if let Request::Register { epoch, capture } = &request {
+            self.subscribers.insert(block, Subscriber { pid, epoch: *epoch, capture: capture.clone(), ifindex });
         }
         let Some(subscriber) = self.subscribers.get_mut(&block) else { return Reply::Unregistered };
         subscriber.ifindex = ifindex;
@@ -116,7 +117,7 @@ impl Exchange {
         if self.manager.addressed(route, message).is_none() && !is_open() {
             return Err(Ignored::NoConnection);
         }
-        self.receive(route, envelope, message)
+        self.receive(None, route, envelope, message)
     }
 
     /// A process has come back from a dead service, so others may be about to.
@@ -164,31 +165,39 @@ impl Exchange {
     fn send(&mut self, owner: Option<Block>, route: Route, traffic_class: u8, message: Message) {
         let (source, destination) = (route.local, route.remote);
         let envelope = Envelope { source, destination, traffic_class, hop_limit: HOP_LIMIT, ..Envelope::default() };
-        self.copy(owner, &envelope, true, &message);
+        self.copy(owner, None, &envelope, &message);
         match route.link {
             Link::Network { ifindex } => {
                 self.deliveries.push(Delivery::Network { ifindex, envelope, message: Box::new(message) });
             }
             Link::Host { .. } => {
-                if let Err(reason) = self.receive(route.reversed(), &envelope, &message) {
+                if let Err(reason) = self.receive(owner, route.reversed(), &envelope, &message) {
                     tracing::debug!(%reason, "a same-host CM message was ignored");
                 }
             }
         }
     }
 
-    fn receive(&mut self, route: Route, envelope: &Envelope, message: &Message) -> Result<(), Ignored> {
+    fn receive(
+        &mut self,
+        sender: Option<Block>,
+        route: Route,
+        envelope: &Envelope,
+        message: &Message,
+    ) -> Result<(), Ignored> {
         let now = self.now();
         let owner = |opening: &Opening| Some(listener(&self.ports, &self.subscribers, route, opening)?.0);
         let result = self.manager.handle_message(now, route, message, owner);
         let addressee = self.manager.addressed(route, message).and_then(|connection| self.manager.owner(connection.id));
-        self.copy(addressee, envelope, false, message);
+        self.copy(addressee, sender, envelope, message);
         result
     }
 
-    fn copy(&mut self, owner: Option<Block>, envelope: &Envelope, sent: bool, message: &Message) {
-        if let Some(owner) = owner.filter(|owner| self.subscribers.get(owner).is_some_and(|owner| owner.capturing)) {
-            self.notify(owner, Body::Traffic { envelope: *envelope, sent, message: Box::new(*message) });
+    /// Shows a message to its owner if that captures packets, unless `seen_by` writes it to the same file.
+    fn copy(&mut self, owner: Option<Block>, seen_by: Option<Block>, envelope: &Envelope, message: &Message) {
+        let file = |block: Option<Block>| self.subscribers.get(&block?)?.capture.as_ref();
+        if let Some(owner) = owner.filter(|_| file(owner).is_some() && file(owner) != file(seen_by)) {
+            self.notify(owner, Body::Traffic { envelope: *envelope, message: Box::new(*message) });
         }
     }
 

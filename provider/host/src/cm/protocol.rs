@@ -1,5 +1,7 @@
 //! What a [`Session`](super::Session) and the [`Exchange`](super::Exchange) say to each other.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 use softverbs_transport::cm::{Command, Connection, Event, Opening, WrongState};
 use softverbs_wire::cm::{CommId, Message};
@@ -12,7 +14,7 @@ pub(crate) enum Request {
     /// Comes first. Until then, every other request gets [`Reply::Unregistered`].
     Register {
         epoch: u32,
-        capturing: bool,
+        capture: Option<PathBuf>,
     },
     /// Only finds out whether this service knows the session.
     Probe,
@@ -68,7 +70,6 @@ pub(super) enum Body {
     /// A copy, for a process that captures its packets.
     Traffic {
         envelope: Envelope,
-        sent: bool,
         message: Box<Message>,
     },
 }

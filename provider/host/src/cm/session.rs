@@ -1,6 +1,7 @@
 //! A process's ports and connections, as it sees them.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 
 use rustix::io::Errno;
 use softverbs_transport::cm::{Command, Connection, Event, Opening, WrongState};
@@ -48,7 +49,6 @@ pub enum News {
     },
     Traffic {
         envelope: Envelope,
-        sent: bool,
         message: Box<Message>,
     },
 }
@@ -56,8 +56,7 @@ pub enum News {
 /// Keeps a copy of each claim and connection, and hands them to any service that does not know them.
 #[derive(Default)]
 pub struct Session {
-    /// Whether to ask for [`News::Traffic`].
-    capturing: bool,
+    capture: Option<PathBuf>,
     epoch: u32,
     claims: HashMap<u32, Claim>,
     connections: HashMap<CommId, Connection>,
@@ -66,8 +65,9 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(capturing: bool) -> Session {
-        Session { capturing, ..Session::default() }
+    /// A process with a `capture` file gets [`News::Traffic`].
+    pub fn new(capture: Option<PathBuf>) -> Session {
+        Session { capture, ..Session::default() }
     }
 
     /// Makes or replaces the claim named `handle`, and returns its port.
@@ -132,7 +132,7 @@ impl Session {
                 self.connections.get_mut(&id)?.observe(&event);
                 News::Event { id, event }
             }
-            Body::Traffic { envelope, sent, message } => News::Traffic { envelope, sent, message },
+            Body::Traffic { envelope, message } => News::Traffic { envelope, message },
         })
     }
 
@@ -156,7 +156,7 @@ impl Session {
     /// If this service dies too, the next call finds the session unregistered and starts again.
     fn register(&mut self, client: &Client) -> Result<(), crate::Error> {
         self.epoch += 1;
-        client.call_cm(&Request::Register { epoch: self.epoch, capturing: self.capturing })?;
+        client.call_cm(&Request::Register { epoch: self.epoch, capture: self.capture.clone() })?;
         // Connections go first, or a listener would take a repeated request for a new one.
         for connection in self.connections.values() {
             client.call_cm(&Request::Resume(Box::new(*connection)))?;

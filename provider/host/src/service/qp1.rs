@@ -83,9 +83,7 @@ impl Service {
         let Some(port) = &mut self.port else { return };
         let packet = cm::carrier(mad, self.qp1_psn);
         self.qp1_psn += 1;
-        let mut bytes = vec![0; packet.wire_len()];
-        packet.emit(&mut bytes);
-        if let Err(errno) = port.send(ifindex, envelope, &bytes) {
+        if let Err(errno) = port.send(ifindex, envelope, &packet) {
             tracing::debug!(destination = %envelope.destination, %errno, "cannot send from QP1");
         }
     }
