@@ -5,7 +5,7 @@ use std::ops::Index;
 
 pub(crate) const PREFIX: &str = "softverbs: counters";
 
-/// Counters by name, summed over every report in a program's output. One that was not printed is zero.
+/// Counters by name, summed over every report in a program's output.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Counters(BTreeMap<String, u64>);
 
@@ -27,7 +27,9 @@ impl Counters {
 impl Index<&str> for Counters {
     type Output = u64;
 
+    #[track_caller]
     fn index(&self, name: &str) -> &u64 {
-        self.0.get(name).unwrap_or(&0)
+        let Some(value) = self.0.get(name) else { panic!("there is no counter named {name}") };
+        value
     }
 }

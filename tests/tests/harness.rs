@@ -41,6 +41,6 @@ fn a_program_that_hangs_fails_and_is_killed() {
 #[test]
 fn counters_are_summed_over_reports() {
     let counters = Counters::parse("softverbs: counters a=1 b=2\nother\n50% softverbs: counters a=3\n").unwrap();
-    assert_eq!((counters["a"], counters["b"], counters["c"]), (4, 2, 0));
+    assert_eq!((counters["a"], counters["b"]), (4, 2));
     assert_eq!(Counters::parse("no report\n"), None);
 }

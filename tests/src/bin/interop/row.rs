@@ -169,7 +169,7 @@ impl Row {
         }
         assert!(results.output.contains(programs.evidence), "nobody printed `{}`", programs.evidence);
         if let (Some(local), true) = (&results.local, self.loss > 0) {
-            assert!(local.counters()["injected_loss"] > 0, "no packet was lost");
+            assert!(local.counters()["injected_faults"] > 0, "no packet was lost");
         }
         results.output
     }
