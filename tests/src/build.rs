@@ -67,14 +67,21 @@ pub(crate) fn run_tool(command: &mut Command) {
 /// A C program in the checkout, linked with libibverbs and librdmacm as far as it uses them.
 #[derive(Clone, Debug)]
 pub struct CProgram {
-    source: PathBuf,
+    /// The first names the program.
+    sources: Vec<PathBuf>,
     flags: Vec<OsString>,
 }
 
 impl CProgram {
     /// `source` is a `.c` file or a folder of them, relative to the root of the checkout.
     pub fn new(source: impl AsRef<Path>) -> Self {
-        Self { source: repository().join(source), flags: Vec::new() }
+        Self { sources: vec![repository().join(source)], flags: Vec::new() }
+    }
+
+    /// Adds another source, given in the same way.
+    pub fn with(mut self, source: impl AsRef<Path>) -> Self {
+        self.sources.push(repository().join(source));
+        self
     }
 
     /// Adds a compiler or linker flag.
@@ -93,19 +100,14 @@ impl CProgram {
 
     /// The executable's name.
     pub fn name(&self) -> &OsStr {
-        self.source.file_stem().expect("the source has a name")
+        self.sources[0].file_stem().expect("the source has a name")
     }
 
     /// The program's `.c` files and the headers beside them, in a fixed order.
     pub fn files(&self) -> Vec<PathBuf> {
-        let whole_folder = self.source.is_dir();
-        let folder = if whole_folder { &self.source } else { self.source.parent().expect("a file is in a folder") };
-        let mut files: Vec<_> = fs::read_dir(folder)
-            .unwrap_or_else(|error| panic!("{}: {error}", folder.display()))
-            .map(|entry| entry.expect("the folder is readable").path())
-            .filter(|file| has_extension(file, "h") || *file == self.source || whole_folder && has_extension(file, "c"))
-            .collect();
+        let mut files: Vec<_> = self.sources.iter().flat_map(|source| files_of(source)).collect();
         files.sort();
+        files.dedup();
         files
     }
 
@@ -136,6 +138,15 @@ impl CProgram {
         }
         executable
     }
+}
+
+fn files_of(source: &Path) -> impl Iterator<Item = PathBuf> {
+    let whole_folder = source.is_dir();
+    let folder = if whole_folder { source } else { source.parent().expect("a file is in a folder") };
+    fs::read_dir(folder)
+        .unwrap_or_else(|error| panic!("{}: {error}", folder.display()))
+        .map(|entry| entry.expect("the folder is readable").path())
+        .filter(move |file| has_extension(file, "h") || file == source || whole_folder && has_extension(file, "c"))
 }
 
 fn has_extension(file: &Path, extension: &str) -> bool {

@@ -22,6 +22,8 @@ mod program;
 mod scratch;
 mod testbed;
 
+use std::panic::{self, AssertUnwindSafe};
+
 pub use build::{CProgram, newer_rdma_core, optional_input, repository};
 pub use counters::Counters;
 pub use host::Host;
@@ -31,3 +33,11 @@ pub use testbed::{Layout, NETDEV, Testbed};
 
 /// The name that programs see.
 pub const DEVICE: &str = "softverbs0";
+
+/// Turns a failure of the harness into its message, for a program that goes on to its next case.
+pub fn attempt<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    panic::catch_unwind(AssertUnwindSafe(work)).map_err(|panic| match panic.downcast::<String>() {
+        Ok(message) => *message,
+        Err(other) => other.downcast_ref::<&str>().unwrap_or(&"a panic").to_string(),
+    })
+}

@@ -1,9 +1,8 @@
 //! The promises of the harness that other tests rely on.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use softverbs_tests::{Counters, Layout, Testbed, on_every_layout};
+use softverbs_tests::{Counters, Layout, Testbed, attempt, on_every_layout};
 
 on_every_layout!(programs_are_unprivileged_and_isolated, the_client_reaches_the_server);
 
@@ -34,7 +33,7 @@ fn a_program_that_hangs_fails_and_is_killed() {
     let bed = Testbed::new(Layout::Ring);
     let sleeper = bed.server.plain("sleep 1000").timeout(Duration::from_millis(50)).spawn();
     let pid = sleeper.pid();
-    assert!(catch_unwind(AssertUnwindSafe(|| sleeper.finish())).is_err());
+    assert!(attempt(|| sleeper.finish()).unwrap_err().contains("timed out"));
     assert!(!std::fs::exists(format!("/proc/{pid}")).unwrap());
 }
 

@@ -6,13 +6,13 @@ mod row;
 
 use std::fs;
 use std::net::IpAddr;
-use std::panic::{self, AssertUnwindSafe};
+use std::panic;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
-use softverbs_tests::{CProgram, Host, driver, repository};
+use softverbs_tests::{CProgram, Host, attempt, driver, repository};
 
 use remote::Remote;
 use row::{Path, Row, Side};
@@ -64,13 +64,6 @@ fn main() -> ExitCode {
         Err(reason) => eprintln!("{}interop: {reason}", host.report()),
     }
     ExitCode::FAILURE
-}
-
-fn attempt<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    panic::catch_unwind(AssertUnwindSafe(work)).map_err(|panic| match panic.downcast::<String>() {
-        Ok(message) => *message,
-        Err(other) => other.downcast_ref::<&str>().unwrap_or(&"a panic").to_string(),
-    })
 }
 
 /// Prints the table. Returns whether every row passed.

@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 use std::fs;
 
-use softverbs_tests::{CProgram, Host, Running};
+use softverbs_tests::{CProgram, Host, Running, attempt};
 
 const READY: &str = "remote: ready";
 const STATUS: &str = "remote: exit status ";
@@ -82,7 +82,7 @@ impl Drop for Remote {
     fn drop(&mut self) {
         if !self.folder.is_empty() {
             // The remote may be why we are giving up.
-            let _ = crate::attempt(|| self.spawn(&self.host, &format!("rm -r {}", quote(&self.folder)), None).finish());
+            let _ = attempt(|| self.spawn(&self.host, &format!("rm -r {}", quote(&self.folder)), None).finish());
         }
     }
 }
