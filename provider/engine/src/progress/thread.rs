@@ -163,6 +163,7 @@ impl Worker {
                     last_work = now;
                 }
                 attachment.run_timers(core, now);
+                core.schedule.wants_thread = false;
                 if !is_idle {
                     // After a completion the program will want the core.
                     let wakes_program = core.resources.completions != completions || core.habits.lingers != 0;
