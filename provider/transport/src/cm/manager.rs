@@ -21,8 +21,8 @@ pub const LINGER_LIMIT: usize = 2048;
 const LINGER: Duration = Duration::from_secs(150);
 /// How long owners have to resume their connections with a new manager.
 const RESUMPTION: Duration = Duration::from_secs(3);
-/// The range within which a peer may choose our timeouts: 67 ms to 8.6 s.
-const PEER_TIMEOUTS: (u8, u8) = (14, 21);
+/// A released connection repeats its DREQ this often, because the manager may not outlive the owner for long.
+const ORPHAN_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Output<Owner> {
@@ -296,7 +296,7 @@ impl<Owner: Copy> Manager<Owner> {
                 self.send(id, Some(farewell.or(otherwise).ok_or(Ignored::Unexpected(state))?));
             }
             Reaction::Wait(exponent) => {
-                let wait = timeout(exponent.min(SERVICE_TIMEOUT)) + retry_policy(&self.entry(id).connection).0;
+                let wait = timeout(exponent.min(SERVICE_TIMEOUT)) + self.entry(id).retry_policy().0;
                 self.set_deadline(id, Some(now + wait));
             }
             Reaction::Ignore => return Err(Ignored::Unexpected(state)),
@@ -312,7 +312,8 @@ impl<Owner: Copy> Manager<Owner> {
             State::Closed => self.tell(now, id, Event::TimeWaitOver),
             _ if entry.retries_left > 0 => {
                 entry.retries_left -= 1;
-                self.set_deadline(id, Some(now + retry_policy(&connection).0));
+                let (interval, _) = entry.retry_policy();
+                self.set_deadline(id, Some(now + interval));
                 self.send(id, connection.unanswered());
             }
             State::DreqSent => self.tell(now, id, Event::Disconnected { timed_out: true }),
@@ -351,12 +352,12 @@ impl<Owner: Copy> Manager<Owner> {
         use State::*;
         let entry = self.entry(id);
         let (connection, released) = (entry.connection, entry.owner.is_none());
-        let (interval, retries) = retry_policy(&connection);
+        let (interval, retries) = entry.retry_policy();
         entry.retries_left = retries;
         let wait = match (connection.state, connection.request()) {
             (ReqSent | RepSent | DreqSent, _) => Some(interval),
             (Closed, Some(req)) if matches!(before, DreqSent | DreqReceived) && !released => {
-                Some(timeout(req.ack_timeout.clamp(PEER_TIMEOUTS.0, PEER_TIMEOUTS.1)))
+                Some(peer_timeout(req.ack_timeout))
             }
             _ => None,
         };
@@ -447,12 +448,18 @@ impl<Owner: Copy> Manager<Owner> {
     }
 }
 
-/// How long to wait for each answer, and how often to try again. The REQ decides both, for both ends.
-fn retry_policy(connection: &Connection) -> (Duration, u8) {
-    match (connection.role, connection.request()) {
-        (Role::Passive, Some(req)) => {
-            (timeout(req.local_response_timeout.clamp(PEER_TIMEOUTS.0, PEER_TIMEOUTS.1)), req.max_cm_retries)
+impl<Owner> Entry<Owner> {
+    /// How long to wait for each answer, and how often to try again. The REQ decides both, for both ends.
+    fn retry_policy(&self) -> (Duration, u8) {
+        match (&self.owner, self.connection.role, self.connection.request()) {
+            (None, ..) => (ORPHAN_INTERVAL, MAX_RETRIES),
+            (_, Role::Passive, Some(req)) => (peer_timeout(req.local_response_timeout), req.max_cm_retries),
+            _ => (timeout(RESPONSE_TIMEOUT), MAX_RETRIES),
         }
-        _ => (timeout(RESPONSE_TIMEOUT), MAX_RETRIES),
     }
+}
+
+/// A timeout that the peer chose, kept between 67 ms and 8.6 s.
+fn peer_timeout(exponent: u8) -> Duration {
+    timeout(exponent.clamp(14, 21))
 }
