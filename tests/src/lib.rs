@@ -21,6 +21,7 @@ mod namespace;
 mod program;
 mod scratch;
 mod testbed;
+pub mod workload;
 
 use std::panic::{self, AssertUnwindSafe};
 
