@@ -8,6 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use softverbs_engine::Settings;
+use softverbs_host::interfaces::PortView;
 
 use crate::cache::{self, Cache};
 use crate::options::{Options, Variables};
@@ -38,7 +40,7 @@ enum Format {
 }
 
 pub fn print(args: Args) -> Result<()> {
-    let mut variables = common(args.options)?;
+    let (mut variables, _) = common(args.options)?;
     if args.plugin {
         variables.extend(for_plugin_mode()?);
     } else {
@@ -63,7 +65,10 @@ pub fn print(args: Args) -> Result<()> {
 
 /// The variables for a program that this process is about to become.
 pub fn for_exec(options: Options) -> Result<Variables> {
-    let mut variables = common(options)?;
+    let (mut variables, settings) = common(options)?;
+    if let Some(interface) = settings.profile.interface() {
+        PortView::survey(Some(interface))?;
+    }
     let Cache { directory, executable } = cache::unpack()?;
     let library = if executable {
         directory.join(bundle::LIBRARY)
@@ -88,10 +93,10 @@ fn executable_directory() -> Result<PathBuf> {
     Ok(cache.directory)
 }
 
-fn common(options: Options) -> Result<Variables> {
-    let mut variables = options.into_variables()?;
+fn common(options: Options) -> Result<(Variables, Settings)> {
+    let (mut variables, settings) = options.resolve()?;
     variables.push(("SOFTVERBS_EXE", env::current_exe().context("cannot find this executable")?.into()));
-    Ok(variables)
+    Ok((variables, settings))
 }
 
 fn for_preload(library: &Path) -> Variables {

@@ -5,10 +5,11 @@ use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::ValueHint;
+use softverbs_engine::Settings;
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub struct Options {
     /// Speak RoCEv2 on this interface. Without it, only this user's processes on this host can be reached
     #[arg(long, value_name = "IF")]
@@ -46,8 +47,21 @@ pub struct Options {
 }
 
 impl Options {
-    /// The variables for the options that were given. Others keep what the environment says.
-    pub fn into_variables(self) -> Result<Variables> {
+    /// The variables to set, and the settings that the device will make of them and the inherited ones.
+    pub fn resolve(self) -> Result<(Variables, Settings)> {
+        let mut variables = self.into_variables()?;
+        let given = |name: &str| variables.iter().find(|(given, _)| *given == name).map(|(_, value)| value.clone());
+        let settings = Settings::from_variables(|name| given(name).or_else(|| std::env::var_os(name)))?;
+        // One seed for all the program's processes, or the run could not be repeated.
+        if settings.faults.is_some() && settings.seed.is_none() {
+            let seed = fastrand::u32(..);
+            eprintln!("softverbs: faults are drawn with --seed {seed}; give that to repeat them");
+            variables.push(("SOFTVERBS_SEED", seed.to_string().into()));
+        }
+        Ok((variables, settings))
+    }
+
+    fn into_variables(self) -> Result<Variables> {
         let text = |value: Option<String>| value.map(OsString::from);
         let list = |values: Vec<String>| (!values.is_empty()).then(|| values.join(",").into());
         let switch = |on: bool| on.then(|| "1".into());

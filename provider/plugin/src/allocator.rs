@@ -5,62 +5,24 @@
 //! here enters libc's allocator or its `mmap`.
 
 use std::alloc::{GlobalAlloc, Layout};
-use std::cell::UnsafeCell;
 use std::ptr;
 
 use dlmalloc::Dlmalloc;
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 
+use crate::lock::Lock;
+
 #[global_allocator]
-static HEAP: Heap = Heap {
-    lock: UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER),
-    small: UnsafeCell::new(Dlmalloc::new_with_allocator(Pages)),
-};
+static HEAP: Heap = Heap;
+
+/// Serves the blocks that have no mapping to themselves.
+pub static SMALL: Lock<Dlmalloc<Pages>> = Lock::new(Dlmalloc::new_with_allocator(Pages));
 
 /// Blocks from this size up get a mapping to themselves, so a large queue costs memory only as it is used.
 const OWN_MAPPING_FROM: usize = 256 << 10;
 const SMALLEST_PAGE: usize = 4096;
 
-/// Keeps the heap consistent in a forked child. Being registered before the engine's handlers, it is locked after
-/// they have run and unlocked before they run again, so they may allocate.
-pub fn survive_fork() {
-    extern "C" fn lock() {
-        HEAP.lock();
-    }
-    extern "C" fn unlock() {
-        HEAP.unlock();
-    }
-    // SAFETY: the handlers stay mapped, because the library is linked with `-z nodelete`.
-    unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
-}
-
-struct Heap {
-    lock: UnsafeCell<libc::pthread_mutex_t>,
-    small: UnsafeCell<Dlmalloc<Pages>>,
-}
-
-// SAFETY: `small` is only reached under `lock`.
-unsafe impl Sync for Heap {}
-
-impl Heap {
-    fn lock(&self) {
-        // SAFETY: the mutex is initialised and never moves.
-        unsafe { libc::pthread_mutex_lock(self.lock.get()) };
-    }
-
-    fn unlock(&self) {
-        // SAFETY: as in `lock`.
-        unsafe { libc::pthread_mutex_unlock(self.lock.get()) };
-    }
-
-    fn with_small<T>(&self, body: impl FnOnce(&mut Dlmalloc<Pages>) -> T) -> T {
-        self.lock();
-        // SAFETY: the lock makes this the only reference.
-        let result = body(unsafe { &mut *self.small.get() });
-        self.unlock();
-        result
-    }
-}
+struct Heap;
 
 fn has_own_mapping(size: usize, align: usize) -> bool {
     size >= OWN_MAPPING_FROM && align <= SMALLEST_PAGE
@@ -73,7 +35,7 @@ unsafe impl GlobalAlloc for Heap {
             return map(layout.size());
         }
         // SAFETY: the caller's duties are dlmalloc's.
-        self.with_small(|heap| unsafe { heap.malloc(layout.size(), layout.align()) })
+        SMALL.with(|heap| unsafe { heap.malloc(layout.size(), layout.align()) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
@@ -81,7 +43,7 @@ unsafe impl GlobalAlloc for Heap {
             return map(layout.size());
         }
         // SAFETY: the caller's duties are dlmalloc's.
-        self.with_small(|heap| unsafe { heap.calloc(layout.size(), layout.align()) })
+        SMALL.with(|heap| unsafe { heap.calloc(layout.size(), layout.align()) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
@@ -90,7 +52,7 @@ unsafe impl GlobalAlloc for Heap {
             unsafe { unmap(block, layout.size()) };
         } else {
             // SAFETY: the caller's duties are dlmalloc's.
-            self.with_small(|heap| unsafe { heap.free(block, layout.size(), layout.align()) });
+            SMALL.with(|heap| unsafe { heap.free(block, layout.size(), layout.align()) });
         }
     }
 
@@ -100,7 +62,7 @@ unsafe impl GlobalAlloc for Heap {
         unsafe {
             match (has_own_mapping(size, align), has_own_mapping(new_size, align)) {
                 (true, true) => remap(block, size, new_size, MremapFlags::MAYMOVE),
-                (false, false) => self.with_small(|heap| heap.realloc(block, size, align, new_size)),
+                (false, false) => SMALL.with(|heap| heap.realloc(block, size, align, new_size)),
                 _ => {
                     let moved = self.alloc(Layout::from_size_align_unchecked(new_size, align));
                     if !moved.is_null() {
@@ -131,7 +93,7 @@ unsafe fn unmap(start: *mut u8, size: usize) -> bool {
 }
 
 /// dlmalloc's source of memory: raw system calls.
-struct Pages;
+pub struct Pages;
 
 // SAFETY: each method is the system call that its name says, on ranges that dlmalloc got from `alloc`.
 unsafe impl dlmalloc::Allocator for Pages {

@@ -5,11 +5,23 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use libc::c_int;
 use rustix::io::Errno;
 
-/// Runs `body`, and gives `fallback` with `errno` set to EIO if it panics.
-///
-/// `body` must not reach a cancellation point: catching a thread's cancellation aborts the process.
-#[inline]
+/// Runs `body`, and gives `fallback` with `errno` set to EIO if it panics. The thread cannot be cancelled meanwhile,
+/// because catching a cancellation aborts the process.
 pub fn guard<T>(fallback: T, body: impl FnOnce() -> T) -> T {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, previous: &mut c_int) -> c_int;
+    }
+    let mut previous = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut previous);
+    let result = guard_data_path(fallback, body);
+    pthread_setcancelstate(previous, &mut 0);
+    result
+}
+
+/// [`guard`] at no cost, for a `body` that reaches no cancellation point.
+#[inline(always)]
+pub fn guard_data_path<T>(fallback: T, body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| {
         set_errno(Errno::IO);
         fallback

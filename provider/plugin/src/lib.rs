@@ -10,8 +10,9 @@ pub mod boundary;
 mod cm;
 pub mod event_fd;
 pub mod imports;
+mod lock;
 mod log;
-pub mod rdma_core;
+mod rdma_core;
 pub mod sys;
 mod sysfs;
 mod verbs;
@@ -22,8 +23,26 @@ static CONSTRUCTOR: extern "C" fn() = on_load;
 
 extern "C" fn on_load() {
     boundary::guard((), || {
-        allocator::survive_fork();
+        survive_fork();
         sysfs::on_load();
         rdma_core::attach();
     });
+}
+
+/// Holds our locks across a fork, so that the child finds them free. Being registered before the engine's handlers,
+/// these lock after those have run and unlock before they run again, so those may allocate.
+fn survive_fork() {
+    extern "C" fn acquire() {
+        verbs::DESCRIPTORS.acquire();
+        allocator::SMALL.acquire();
+    }
+    unsafe extern "C" fn release() {
+        // SAFETY: this thread ran `acquire`.
+        unsafe {
+            allocator::SMALL.release();
+            verbs::DESCRIPTORS.release();
+        }
+    }
+    // SAFETY: the handlers stay mapped, because the library is linked with `-z nodelete`.
+    unsafe { libc::pthread_atfork(Some(acquire), Some(release), Some(release)) };
 }

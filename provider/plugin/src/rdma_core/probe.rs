@@ -27,7 +27,6 @@ pub enum Op {
     QueryPort,
     QueryPortSpeed,
     CreateCqEx,
-    QueryQpDataInOrder,
     FreeContext,
 }
 
@@ -65,7 +64,7 @@ impl Layout {
         match op {
             // `verbs_context` grows at the front.
             Op::Mirrored(offset) => offset + self.context_offset < offset_of!(verbs_context, context),
-            Op::QueryPortSpeed | Op::QueryQpDataInOrder => true,
+            Op::QueryPortSpeed => true,
             Op::QueryPort | Op::CreateCqEx | Op::FreeContext => false,
         }
     }
@@ -160,7 +159,6 @@ impl<'a> Scratch<'a> {
     fn hidden_slots(&self) -> Result<impl Iterator<Item = (Op, usize)>, Error> {
         type QueryPort = unsafe extern "C" fn(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
         type QueryPortSpeed = unsafe extern "C" fn(*mut ibv_context, u32, *mut u64) -> c_int;
-        type QueryInOrder = unsafe extern "C" fn(*mut ibv_qp, u32, u32) -> c_int;
         type Close = unsafe extern "C" fn(*mut ibv_context) -> c_int;
         let (object, context) = (&self.library.object, self.context);
         // SAFETY: the signatures are those of verbs.h, and each function only hands its zeroed arguments to a stub.
@@ -168,16 +166,13 @@ impl<'a> Scratch<'a> {
         let slots = unsafe {
             let query_port: QueryPort = function(object, c"ibv_query_port")?;
             let query_speed: Option<QueryPortSpeed> = function(object, c"ibv_query_port_speed").ok();
-            let query_in_order: QueryInOrder = function(object, c"ibv_query_qp_data_in_order")?;
             let close: Close = function(object, c"ibv_close_device")?;
             let extended = context.wrapping_byte_sub(offset_of!(verbs_context, context)).cast::<verbs_context>();
             let create_cq_ex = (*extended).create_cq_ex;
-            let mut qp = ibv_qp { context, ..zeroed() };
             [
                 (Op::QueryPort, slot_called_by(|| query_port(context, 1, &mut zeroed()))),
                 (Op::QueryPortSpeed, slot_called_by(|| query_speed.map(|query| query(context, 1, &mut 0)))),
                 (Op::CreateCqEx, slot_called_by(|| create_cq_ex.map(|create| create(context, &mut zeroed())))),
-                (Op::QueryQpDataInOrder, slot_called_by(|| query_in_order(&mut qp, 0, 0))),
                 (Op::FreeContext, slot_called_by(|| close(context))),
             ]
         };

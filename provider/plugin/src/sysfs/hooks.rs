@@ -151,16 +151,6 @@ export! {
     };
 }
 
-/// libibverbs' `openat` when we are not preloaded: its paths are already in the tree, through `SYSFS_PATH`.
-pub unsafe extern "C-unwind" fn openat_in_plugin_mode(dir: c_int, path: Path, flags: c_int, mode: mode_t) -> c_int {
-    // SAFETY: the caller's duties are the same.
-    let fd = unsafe { openat(dir, path, flags, mode) };
-    if fd >= 0 {
-        refresh(fd);
-    }
-    fd
-}
-
 /// Makes `call` with the real path behind `path`.
 unsafe fn at<T>(path: Path, call: impl FnOnce(Path) -> T) -> T {
     // SAFETY: the caller passes null or a C string.

@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustix::fs::{self, MemfdFlags};
 use rustix::io::{DupFlags, Errno, FdFlags};
 
-pub use self::hooks::{on_load, openat_in_plugin_mode, opendir};
+pub use self::hooks::{on_load, openat, opendir};
 use crate::boundary::{guard, keeping_errno};
 
 /// The device's own directory, which the class directories link to.
@@ -94,7 +94,7 @@ fn relative_paths_matter() -> bool {
 }
 
 /// If the newly opened `fd` is a changing attribute, makes it read as the present value.
-fn refresh(fd: c_int) {
+pub fn refresh(fd: c_int) {
     let mut link = [0; 32];
     let _ = write!(&mut link[..], "/proc/self/fd/{fd}");
     let Ok(link) = CStr::from_bytes_until_nul(&link) else { return };
