@@ -40,7 +40,7 @@ struct Lines(Targets);
 
 impl Subscriber for Lines {
     fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.is_event() && self.0.would_enable(metadata.target(), metadata.level())
+        !metadata.is_span() && self.0.would_enable(metadata.target(), metadata.level())
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
