@@ -7,8 +7,16 @@ use std::process::Command;
 use std::{env, fs};
 
 /// What the plugin is built from, relative to the workspace.
-const SOURCES: [&str; 7] =
-    ["Cargo.toml", "Cargo.lock", "wire", "provider/transport", "provider/host", "provider/engine", "provider/plugin"];
+const SOURCES: [&str; 8] = [
+    "Cargo.toml",
+    "Cargo.lock",
+    "wire",
+    "provider/transport",
+    "provider/host",
+    "provider/engine",
+    "provider/sys",
+    "provider/plugin",
+];
 
 fn main() {
     let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join("../..");

@@ -46,7 +46,7 @@ fn output_of(command: &mut Command) -> String {
 #[test]
 fn bindings_agree_with_the_c_compiler() {
     let Some(prefix) = newer_rdma_core() else { return };
-    let sources = repository().join("provider/plugin/src/sys");
+    let sources = repository().join("provider/sys/src");
     let bindings = fs::read_to_string(sources.join("bindings.rs")).unwrap();
     let facts = facts(&bindings);
     assert!(facts.len() > 800, "only {} facts were recognised", facts.len());

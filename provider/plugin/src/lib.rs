@@ -13,9 +13,10 @@ pub mod imports;
 mod lock;
 mod log;
 mod rdma_core;
-pub mod sys;
 mod sysfs;
 mod verbs;
+
+use softverbs_sys as sys;
 
 #[used]
 #[unsafe(link_section = ".init_array")]
