@@ -19,6 +19,7 @@ mod verbs;
 
 pub use clock::now;
 pub use device::Device;
+pub use diagnosis::counters::COUNTER_NAMES;
 pub use diagnosis::inspect;
 pub use error::{Error, Result};
 pub use event_queue::EventQueue;

@@ -2,7 +2,10 @@
 
 use std::collections::VecDeque;
 
-use softverbs_transport::qp::{Completion, Purpose, SendFlags, SendRequest, Sge, State, Status};
+use softverbs_transport::qp::{
+    Completion, Denial, Failure, MemoryFault, Purpose, SendError, SendFlags, SendRequest, Sge, State, Status,
+};
+use softverbs_wire::Qpn;
 
 use super::{Observer, explainer, inspect};
 use crate::device::Core;
@@ -96,20 +99,36 @@ pub fn polled(qp: &mut QueuePair, resources: &mut Resources, observer: &mut Obse
     if completion.kind.is_receive() && qp.home.srq().is_none() {
         forget_completions(resources, qp.home.receive_cq, 1);
     }
+    if let Some(Failure::Send { error: SendError::Memory(fault), .. }) = qp.transport.failure() {
+        denied(observer, qp.home.qpn, fault);
+    }
     for request in outstanding.drain(..outstanding.len().min(completion.slots as usize)) {
         forget_completions(resources, qp.home.send_cq, request.is_signalled.into());
         // A deregistration has been reported already.
         let is_registered = request.list.iter().all(|sge| resources.keys.get(sge.key >> 8).is_some());
-        let Some(before) = request.checksum.filter(|_| is_registered) else { continue };
+        // What a failed request was given no longer matters.
+        let is_comparable = is_registered && completion.status == Status::Success;
+        let Some(before) = request.checksum.filter(|_| is_comparable) else { continue };
         let mishap = match checksum(&resources.keys, &qp.home, &request.list) {
             None => "unmapped",
-            Some(after) if after != before && completion.status == Status::Success => "changed",
+            Some(after) if after != before => "changed",
             Some(_) => continue,
         };
         observer.misuse(format_args!(
             "the send buffer at {:#x} (wr_id {} on QP {}) was {mishap} before its completion was polled; a NIC may read \
              it until then, so wait for the completion or use IBV_SEND_INLINE",
             request.list[0].address, request.id, qp.home.qpn
+        ));
+    }
+}
+
+/// A NIC would have used the pinned pages without a word, though the program no longer sees them.
+pub fn denied(observer: &mut Observer, qpn: Qpn, MemoryFault { asked, denial }: &MemoryFault) {
+    if *denial == Denial::Unmapped {
+        observer.misuse(format_args!(
+            "the {} bytes at {:#x} were unmapped while registered and in use by QP {qpn}; deregister a region before \
+             freeing its memory",
+            asked.len, asked.address
         ));
     }
 }

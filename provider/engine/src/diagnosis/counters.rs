@@ -9,7 +9,7 @@ macro_rules! counters {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Counter { $($variant),* }
 
-        const NAMES: &[&str] = &[$($name),*];
+        pub const COUNTER_NAMES: &[&str] = &[$($name),*];
     };
 }
 
@@ -52,7 +52,7 @@ counters! {
 }
 
 #[derive(Debug)]
-pub struct Counters([u64; NAMES.len()]);
+pub struct Counters([u64; COUNTER_NAMES.len()]);
 
 impl Default for Counters {
     fn default() -> Self {
@@ -71,7 +71,7 @@ impl Counters {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        NAMES.iter().copied().zip(self.0)
+        COUNTER_NAMES.iter().copied().zip(self.0)
     }
 
     /// One line on stderr, under `SOFTVERBS_LOG=counters=info`.

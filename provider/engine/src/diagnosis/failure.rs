@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use softverbs_host::Block;
 use softverbs_transport::qp::{Failure, SendError, State};
-use softverbs_wire::{Nak, Service};
+use softverbs_wire::{Nak, Psn, Service};
 
 use super::explainer::Explainer;
 use super::inspect::{self, QpReport};
@@ -103,6 +103,9 @@ impl Story {
         let mtus = |peer: &QpReport| format!("path_mtu is {} here and {} there, but must be equal", own.mtu, peer.mtu);
         Some(match error {
             SendError::RetryExceeded => self.obstacle.clone().unwrap_or_else(|| match peer() {
+                None if let Some(expected) = device.lock().core.observer.peers_psns.remove(&own.qpn) => {
+                    psn_mismatch(own, expected)
+                }
                 Some(Some(peer)) => why_silent(own, &peer),
                 Some(None) => "no such QP exists in the process that owns that number".into(),
                 None if self.peer_is_here => "its process has gone or is stopped".into(),
@@ -148,10 +151,20 @@ impl Story {
     }
 }
 
+fn psn_mismatch(own: &QpReport, expected: Psn) -> String {
+    format!(
+        "PSN mismatch: its rq_psn is {expected}, but this QP's sq_psn is {}; they must be equal",
+        own.first_send_psn
+    )
+}
+
 fn why_silent(own: &QpReport, peer: &QpReport) -> String {
     match peer.peer {
+        _ if peer.port_is_down => "its port was taken down with `softverbs inject`".into(),
         _ if peer.service != own.service => format!("that is a {} QP", peer.service),
-        _ if matches!(peer.state, State::Reset | State::Init) => format!("it is in {} and not yet in RTR", peer.state),
+        _ if matches!(peer.state, State::Reset | State::Init) => {
+            format!("it is in {} and not yet in RTR; send only once the peer says that it is ready", peer.state)
+        }
         _ if peer.state == State::Error => match &peer.failure {
             Some(failure) => format!("it is in ERROR: {failure}"),
             None => "its program moved it to ERROR".into(),
@@ -162,12 +175,7 @@ fn why_silent(own: &QpReport, peer: &QpReport) -> String {
             theirs.address,
             own.address.unwrap_or_default()
         ),
-        _ if peer.first_receive_psn != own.first_send_psn => {
-            format!(
-                "PSN mismatch: its rq_psn is {}, but this QP's sq_psn is {}",
-                peer.first_receive_psn, own.first_send_psn
-            )
-        }
+        _ if peer.first_receive_psn != own.first_send_psn => psn_mismatch(own, peer.first_receive_psn),
         _ if peer.address != own.peer.map(|ours| ours.address) => format!(
             "it answers from {}, the GID at its sgid_index, which is not the dgid given here",
             peer.address.unwrap_or_default()

@@ -68,6 +68,7 @@ pub struct QpReport {
     pub counters: QpCounters,
     /// The first error, if one stopped it.
     pub failure: Option<String>,
+    pub(crate) port_is_down: bool,
 }
 
 impl QpReport {
@@ -89,6 +90,7 @@ impl QpReport {
             posted_receives,
             counters: qp.counters,
             failure: failure::summary(qp),
+            port_is_down: false,
         }
     }
 }
@@ -130,7 +132,8 @@ pub(crate) fn answer(attachment: &mut Attachment, core: &mut Core, question: &[u
 }
 
 pub(crate) fn describe(core: &mut Core, qpn: Qpn) -> Option<QpReport> {
-    core.qps.find(qpn).map(|qp| QpReport::of(qp, qp.posted_receives(&core.resources)))
+    let qp = core.qps.find(qpn)?;
+    Some(QpReport { port_is_down: core.port_is_down, ..QpReport::of(qp, qp.posted_receives(&core.resources)) })
 }
 
 /// The objects of one context, or of all.
@@ -166,10 +169,7 @@ fn suffer(attachment: &mut Attachment, core: &mut Core, injection: Injection) ->
             let cqs = core.resources.cqs.iter_mut().map(|(cq, _)| cq);
             let cqs: Vec<_> =
                 cqs.filter(|cq| of_qp.is_none_or(|own| own.is_some_and(|own| own.contains(cq)))).collect();
-            for &cq in &cqs {
-                core.break_cq(cq, "`softverbs inject` asked for its CQ to overrun");
-            }
-            cqs.len()
+            cqs.into_iter().filter_map(|cq| core.break_cq(cq, "`softverbs inject` asked for its CQ to overrun")).count()
         }
         Injection::DeviceFatal => {
             core.is_dead = true;

@@ -9,16 +9,19 @@ mod faults;
 pub mod inspect;
 pub mod taps;
 
+use std::sync::Once;
+
+use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use softverbs_transport::qp::{Discard, State, Violation};
-use softverbs_wire::{Envelope, Malformed, Opcode, Service, grh};
+use softverbs_wire::{Envelope, Malformed, Nak, Opcode, Psn, Qpn, Service, Syndrome, grh};
 
 use self::counters::{Counter, Counters};
 use self::explainer::{Explainer, Subject};
 use self::taps::Taps;
 use crate::link::Incoming;
 use crate::objects::QueuePair;
-use crate::{Error, Settings, Verb};
+use crate::{Error, Settings, Verb, settings};
 
 pub struct Observer {
     pub counters: Counters,
@@ -29,13 +32,19 @@ pub struct Observer {
     pub findings: u32,
     /// In a forked child, what is left at exit may be the parent's.
     pub is_forked: bool,
+    /// For QPs that have had only answers to packets which they never sent: the PSN that the peer expects.
+    peers_psns: FxHashMap<Qpn, Psn>,
     checks: bool,
     calls: [u64; Verb::ALL.len()],
 }
 
 impl Observer {
     pub fn new(settings: &Settings) -> Observer {
+        // A forked child makes a new observer, and has nothing new to say.
+        static SPELLING: Once = Once::new();
+        SPELLING.call_once(|| settings::misspellings().for_each(|sentence| explainer::print(&sentence)));
         Observer {
+            peers_psns: FxHashMap::default(),
             counters: Counters::default(),
             explainer: Explainer::new(settings.quiet),
             taps: None,
@@ -121,6 +130,9 @@ impl Observer {
         let (service, qpn, source) = (qp.transport.service(), qp.home.qpn, incoming.arrival.envelope.source);
         tracing::debug!(%source, %qpn, opcode = %incoming.packet.header.bth.opcode, reason = %discard, "packet dropped");
 
+        if let Discard::Violation(Violation::Access(fault) | Violation::ReceiveBuffer(fault)) = discard {
+            check::denied(self, qpn, fault);
+        }
         if qp.transport.state() == State::Error {
             // No completion may ever tell this side, so it is said now.
             if matches!(discard, Discard::Violation(_)) {
@@ -130,7 +142,7 @@ impl Observer {
         }
         // An RC sender learns of its losses. Others never do.
         let advice = match discard {
-            _ if service == Service::Rc => return,
+            _ if service == Service::Rc => return self.look_for_psn_mismatch(qp, incoming, discard),
             Discard::Violation(Violation::ReceiveTooSmall { len, capacity })
                 if service == Service::Ud && len - grh::LEN as u64 <= *capacity =>
             {
@@ -138,17 +150,38 @@ impl Observer {
             }
             Discard::QKey { .. } => "; the sender's remote_qkey must equal this QP's qkey",
             Discard::NoReceive => "; post receives before the peer sends",
+            Discard::State(State::Init) => "; move it to RTR before the peer sends",
             Discard::Violation(_) => "",
             _ => return,
         };
-        if std::mem::replace(&mut qp.standing.drop_is_explained, true) && *discard == Discard::NoReceive {
-            return;
-        }
+        // Programs that bear such loss go on to receive again.
+        let may_pass = matches!(discard, Discard::NoReceive | Discard::State(_));
         let text = format_args!("{service} QP {qpn} dropped a message from {source}: {discard}{advice}");
-        match discard {
-            // Programs that bear such loss go on to receive again.
-            Discard::NoReceive => self.explainer.hold(Subject::Qp(qpn), text),
-            _ => self.explainer.say(text),
+        if !may_pass {
+            self.explainer.say(text);
+        } else if !std::mem::replace(&mut qp.standing.drop_is_explained, true) {
+            self.explainer.hold(Subject::Qp(qpn), text);
+        }
+    }
+
+    /// A QP that has accepted nothing cannot get a repeat, nor an answer to a PSN that it has not used, unless the
+    /// two ends began at different PSNs.
+    fn look_for_psn_mismatch(&mut self, qp: &QueuePair, incoming: &Incoming, discard: &Discard) {
+        let (qpn, source) = (qp.home.qpn, incoming.arrival.envelope.source);
+        let (first_sent, first_expected) = qp.transport.first_psns();
+        match *discard {
+            _ if qp.counters.received_packets != qp.counters.dropped => {}
+            // The sender may even be told that all is well.
+            Discard::Duplicate { got, expected } if expected == first_expected => self.explainer.say(format_args!(
+                "RC QP {qpn} ignores the requests from {source} as repeats: PSN mismatch: they have PSN {got}, but its \
+                 rq_psn is {expected}; that must equal the peer's sq_psn"
+            )),
+            Discard::StrayResponse(psn) => {
+                let names_the_next = incoming.packet.header.aeth.syndrome == Syndrome::Nak(Nak::PsnSequence);
+                let expected = if names_the_next { psn } else { psn + 1 };
+                self.peers_psns.extend((expected != first_sent).then_some((qpn, expected)));
+            }
+            _ => {}
         }
     }
 

@@ -1,6 +1,7 @@
 //! `--pcap` and `--fault`. They sit between the QPs and the links, so they treat rings and UDP alike.
 
 use std::collections::VecDeque;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use softverbs_host::Block;
@@ -83,11 +84,13 @@ impl Taps {
     pub fn new(settings: &Settings, block: Block, drawn_seed: u64) -> Result<Option<Box<Taps>>> {
         let capture = settings.pcap.as_deref().map(|path| Capture::open(path, block)).transpose()?;
         let faults = settings.faults.map(|rates| {
-            let seed = settings.seed.unwrap_or_else(|| {
+            // One seed has to repeat the whole run, however often it opens the device.
+            static DRAWN: OnceLock<u64> = OnceLock::new();
+            let announce = || {
                 explainer::print(&format_args!("faults are drawn with --seed {drawn_seed}; give that to repeat them"));
                 drawn_seed
-            });
-            Faults::new(rates, seed)
+            };
+            Faults::new(rates, settings.seed.unwrap_or_else(|| *DRAWN.get_or_init(announce)))
         });
         let delay = settings.faults.map_or(Duration::ZERO, |rates| rates.delay);
         let is_needed = capture.is_some() || faults.is_some();

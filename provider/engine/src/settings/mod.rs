@@ -12,6 +12,10 @@ pub use fault::FaultRates;
 pub use limits::Limits;
 use softverbs_host::{LinkChoice, Profile};
 
+/// Each is read from the variable `SOFTVERBS_` and its name in capitals.
+const OPTIONS: [&str; 12] =
+    ["netdev", "link", "fabric", "caps", "limit", "fault", "seed", "fail", "pcap", "check", "quiet", "gso"];
+
 /// What happens to a request above a limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum CapsPolicy {
@@ -37,7 +41,7 @@ pub struct Settings {
 
 /// A value that is not one of the accepted forms.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("--{option} (SOFTVERBS_{}) {value:?}: {problem}", option.to_uppercase())]
+#[error("--{option} ({}) {value:?}: {problem}", variable_of(option))]
 pub struct BadSetting {
     pub option: &'static str,
     pub value: String,
@@ -81,11 +85,32 @@ impl Settings {
     }
 }
 
+/// The names of the variables that hold the settings.
+pub fn variables() -> impl Iterator<Item = String> {
+    OPTIONS.into_iter().map(variable_of)
+}
+
+fn variable_of(option: &str) -> String {
+    format!("SOFTVERBS_{}", option.to_uppercase())
+}
+
+/// A sentence for each variable in the environment that is one slip away from a setting's. Others are not ours to judge.
+pub fn misspellings() -> impl Iterator<Item = String> {
+    std::env::vars_os().filter_map(|(name, _)| {
+        let name =
+            name.into_string().ok().filter(|name| name.get(..4).is_some_and(|it| it.eq_ignore_ascii_case("soft")))?;
+        let slips = |known: &String| strsim::osa_distance(&name.to_uppercase(), known);
+        let meant = variables().chain(["SOFTVERBS_LOG".into()]).min_by_key(slips)?;
+        (name != meant && slips(&meant) <= 1).then(|| format!("{name} is ignored; did you mean {meant}?"))
+    })
+}
+
 struct Source<F>(F);
 
 impl<F: Fn(&str) -> Option<OsString>> Source<F> {
     fn raw(&self, option: &str) -> Option<OsString> {
-        self.0(&format!("SOFTVERBS_{}", option.to_uppercase())).filter(|value| !value.is_empty())
+        debug_assert!(OPTIONS.contains(&option));
+        self.0(&variable_of(option)).filter(|value| !value.is_empty())
     }
 
     fn read<T>(
@@ -100,11 +125,15 @@ impl<F: Fn(&str) -> Option<OsString>> Source<F> {
 }
 
 fn choose<T: Copy>(word: &str, choices: &[(&str, T)]) -> Result<T, String> {
-    let word = word.trim().replace('-', "_");
-    choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&word)).map(|&(_, value)| value).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
-        format!("{word:?} is not one of {}", names.join(", "))
-    })
+    let word = word.trim();
+    choices
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(&word.replace('-', "_")))
+        .map(|&(_, value)| value)
+        .ok_or_else(|| {
+            let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+            format!("{word:?} is not one of {}", names.join(", "))
+        })
 }
 
 fn switch(word: &str) -> Result<bool, String> {
@@ -116,7 +145,8 @@ fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 
-fn number(text: &str) -> Option<u64> {
+/// A whole number in decimal, or in hexadecimal after `0x`.
+pub fn number(text: &str) -> Option<u64> {
     let text = text.trim().to_ascii_lowercase().replace('_', "");
     text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16)).ok()
 }
