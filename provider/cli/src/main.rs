@@ -3,12 +3,16 @@
 mod bundle;
 mod cache;
 mod decode;
+mod doctor;
 mod environment;
+mod inject;
 mod install;
 mod manual;
 mod options;
 mod program;
 mod run;
+mod selection;
+mod stat;
 
 use std::io;
 use std::process::ExitCode;
@@ -27,6 +31,12 @@ enum Command {
     Install,
     /// Undo `install` (needs root)
     Uninstall,
+    /// Check this machine, send a message through the device, and say what to fix
+    Doctor(doctor::Args),
+    /// Show running processes with their QPs, states, rates and counters
+    Stat(stat::Args),
+    /// Make the device fail in running processes: port down or up, QP error, CQ overrun, device fatal
+    Inject(inject::Args),
     /// Print each RoCEv2 packet of a capture with its ICRC verdict; fail if one is bad
     Decode(decode::Args),
     /// Print a shell's completion script
@@ -44,6 +54,9 @@ fn main() -> ExitCode {
         Command::Env(args) => environment::print(args),
         Command::Install => install::install(),
         Command::Uninstall => install::uninstall(),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Stat(args) => stat::run(args),
+        Command::Inject(args) => inject::run(args),
         Command::Decode(args) => decode::run(args),
         Command::Completions { shell } => manual::print_completions(Command::command(), shell),
         Command::Man => manual::print_man_page(Command::command()),
