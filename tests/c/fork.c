@@ -5,6 +5,7 @@
  */
 #include "loopback.h"
 
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -20,7 +21,9 @@ struct loop {
 
 static struct loop open_loop(void)
 {
-	struct loop loop = { .pd = open_pd(), .data = malloc(sizeof(*loop.data)) };
+	struct loop loop = { .pd = open_pd() };
+	/* Pages of its own: after ibv_fork_init, libibverbs keeps registered pages from the child. */
+	loop.data = mmap(NULL, sizeof(*loop.data), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	CHECK(loop.mr = ibv_reg_mr(loop.pd, loop.data, sizeof(*loop.data), IBV_ACCESS_LOCAL_WRITE));
 	CHECK(loop.cq = ibv_create_cq(loop.pd->context, 2, NULL, NULL, 0));
 	struct ibv_qp_init_attr attr = {

@@ -98,7 +98,7 @@ impl Program {
         let scratch = &self.host.scratch;
         let mut title =
             self.title.unwrap_or_else(|| format!("{}: {}", self.host.name, words.join(" ".as_ref()).display()));
-        title.truncate(title.floor_char_boundary(300));
+        title.truncate(title.floor_char_boundary(160));
         let transcript = scratch.new_transcript(title);
 
         let mut command = Command::new(&words[0]);

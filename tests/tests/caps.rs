@@ -4,14 +4,14 @@ use softverbs_tests::{CProgram, Layout, Testbed};
 
 const EINVAL: i32 = 22;
 const LOW_LIMITS: &str =
-    "--limit max_qp_wr=64 --limit max_sge=4 --limit max_cqe=100 --limit max_srq_wr=50 --limit max_srq_sge=3";
+    "--limit max_qp_wr=64 --limit max_sge=4 --limit max_cqe=60 --limit max_srq_wr=50 --limit max_srq_sge=3";
 /// With `LOW_LIMITS`: a request that is one too high in one place, and that place.
 const TOO_HIGH: [(&str, &[u32], usize); 7] = [
     ("qp", &[65, 1, 1, 1, 0], 0),
     ("qp", &[1, 65, 1, 1, 0], 1),
     ("qp", &[1, 1, 5, 1, 0], 2),
     ("qp", &[1, 1, 1, 5, 0], 3),
-    ("cq", &[101], 0),
+    ("cq", &[61], 0),
     ("srq", &[51, 1], 0),
     ("srq", &[1, 4], 1),
 ];
@@ -79,7 +79,7 @@ fn the_advertised_limits_are_generous_and_true() {
 #[test]
 fn a_lowered_limit_is_advertised_and_enforced() {
     let device = Device::new();
-    assert_eq!(device.ask(LOW_LIMITS, "limits", &[]).unwrap()[..5], [64, 4, 100, 50, 3]);
+    assert_eq!(device.ask(LOW_LIMITS, "limits", &[]).unwrap()[..5], [64, 4, 60, 50, 3]);
     for (object, sizes, place) in TOO_HIGH {
         assert_eq!(device.ask(LOW_LIMITS, object, sizes), Err(EINVAL), "{object} {sizes:?}");
         let mut at_the_limit = sizes.to_vec();

@@ -31,7 +31,9 @@ fn capture(bed: &Testbed, traffic: impl FnOnce() -> Vec<Outcome>) -> usize {
 
 /// The distinct values that tshark finds in `fields`, joined by spaces, among the packets that pass `filter`.
 fn dissect(bed: &Testbed, filter: &str, fields: &[&str]) -> BTreeSet<String> {
-    let tshark = bed.client.plain(&format!("tshark -n -r {CAPTURE} -T fields -E separator=/s"));
+    // Its guess at RPC over RDMA calls any short payload malformed.
+    let tshark =
+        bed.client.plain(&format!("tshark -n --disable-protocol rpcordma -r {CAPTURE} -T fields -E separator=/s"));
     let tshark = tshark.args(["-Y", filter]).args(fields.iter().flat_map(|field| ["-e", field]));
     tshark.succeed().stdout.lines().map(|line| line.trim().to_owned()).collect()
 }
@@ -77,12 +79,22 @@ fn packets_carry_the_traffic_class_and_hop_limit_of_their_address() {
 #[test]
 fn packets_marked_by_a_congested_router_arrive_and_are_answered_with_cnps() {
     let bed = cable();
-    let rules = "udp dport 4791 ip ecn ect0 ip ecn set ce; udp dport 4791 ip6 ecn ect0 ip6 ecn set ce";
-    let table = format!("table inet congested {{ chain input {{ type filter hook input priority 0; {rules}; }}; }}");
+    let rule = "udp dport 4791 ip ecn ect0 ip ecn set ce";
+    let table = format!("table ip congested {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}");
     bed.server.admin("nft").arg(table).succeed();
 
-    let cases = driver::cases("tclass=2,size=20000", &["send", "write"], &["count=5"]);
-    capture(&bed, || vec![Session::new(&bed).run(&cases), Session::new(&bed).over_ipv6().run(&cases)]);
-    let notices = dissect(&bed, &format!("infiniband.bth.opcode == {CNP}"), &["ip.src", "ipv6.src", "udp.length"]);
+    // nftables cannot mark IPv6 on every kernel, so those packets set out marked.
+    let [capable, marked] =
+        ["tclass=2", "tclass=3"].map(|ecn| driver::cases(ecn, &["send", "write"], &["size=20000,count=5"]));
+    capture(&bed, || {
+        let outcomes = vec![Session::new(&bed).run(&capable), Session::new(&bed).over_ipv6().run(&marked)];
+        assert!(outcomes.iter().all(|outcome| outcome.initiator.counters()["cnp_received"] > 0));
+        outcomes
+    });
+    let notices = dissect(
+        &bed,
+        &format!("infiniband.bth.opcode == {CNP} && (ip || ipv6.src == fd77::1)"),
+        &["ip.src", "ipv6.src", "udp.length"],
+    );
     assert_eq!(notices, set(["10.77.0.1  40", "fd77::1 40"]));
 }

@@ -37,9 +37,9 @@ impl Remote {
                 script += &format!("cat >{name} <<'END_OF_SOURCE'\n{text}END_OF_SOURCE\n");
                 sources += &if name.ends_with(".c") { format!("{name} ") } else { String::new() };
             }
-            // A newer compiler's new warnings are no reason to stop.
             let flags: String = program.flags().map(|flag| format!("{} ", quote(&flag.to_string_lossy()))).collect();
-            script += &format!("cc -o {} {sources}{flags}-Wno-error\n", program.name().display());
+            // As one unoptimised file, because an emulated remote compiles slowly. A newer compiler may warn.
+            script += &format!("cat {sources}| cc -o {} -x c - {flags}-O0 -g0 -Wno-error\n", program.name().display());
         }
         remote.ask(&format!("({script}echo compiled)"), "compiled");
         remote
