@@ -135,7 +135,7 @@ impl Run<'_> {
         let client = self.client(&format!("{command} {} {}", self.site.device_options(End::Client), self.address()));
         self.succeed(server);
 
-        match numbers(&client.stdout, char::is_whitespace)[..] {
+        match numbers(&client.stdout)[..] {
             [_, count, _, _, median, mean, _, p99, _] => {
                 let is_halved = command.starts_with("ib_send") || command.starts_with("ib_write");
                 Sample::of_latency(median, p99).lasting(count * mean * if is_halved { 2e-6 } else { 1e-6 })
@@ -154,7 +154,7 @@ impl Run<'_> {
             let options = format!("-t {test} -s {size} -n {count} -w {} -R {rank} -f -v", count / 20);
             let client = self.client(&format!("ucx_perftest {address} {options}"));
             self.succeed(server);
-            let [_, percentile, .., rate] = numbers(&client.stdout, |c| c == ',')[..] else {
+            let [_, percentile, .., rate] = numbers(&client.stdout)[..] else {
                 panic!("ucx_perftest printed no results")
             };
             (percentile, rate)
@@ -240,9 +240,9 @@ impl Run<'_> {
 }
 
 /// The last line of `output` that holds nothing but numbers.
-fn numbers(output: &str, is_separator: fn(char) -> bool) -> Vec<f64> {
+fn numbers(output: &str) -> Vec<f64> {
     let row = |line: &str| -> Option<Vec<f64>> {
-        line.split(is_separator).filter(|field| !field.is_empty()).map(|field| field.parse().ok()).collect()
+        line.split([' ', '\t', ',']).filter(|field| !field.is_empty()).map(|field| field.parse().ok()).collect()
     };
     output.lines().filter_map(row).rfind(|row| !row.is_empty()).unwrap_or_default()
 }
