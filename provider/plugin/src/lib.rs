@@ -7,6 +7,7 @@
 
 mod allocator;
 pub mod boundary;
+mod c_heap;
 mod cm;
 pub mod event_fd;
 pub mod imports;
@@ -35,12 +36,14 @@ extern "C" fn on_load() {
 fn survive_fork() {
     extern "C" fn acquire() {
         verbs::DESCRIPTORS.acquire();
+        verbs::DEBTS.acquire();
         allocator::SMALL.acquire();
     }
     unsafe extern "C" fn release() {
         // SAFETY: this thread ran `acquire`.
         unsafe {
             allocator::SMALL.release();
+            verbs::DEBTS.release();
             verbs::DESCRIPTORS.release();
         }
     }

@@ -16,9 +16,9 @@ pub struct VerbsDevice {
 }
 
 impl VerbsDevice {
-    pub fn zeroed() -> Box<VerbsDevice> {
+    pub fn zeroed() -> VerbsDevice {
         // SAFETY: every field is an integer, a raw pointer or an optional function.
-        Box::new(unsafe { std::mem::zeroed() })
+        unsafe { std::mem::zeroed() }
     }
 }
 

@@ -17,7 +17,7 @@ pub use self::probe::Op;
 use crate::boundary::{guard, keeping_errno};
 use crate::imports::Object;
 use crate::sys::{ibv_context, ibv_device};
-use crate::{cm, log, verbs};
+use crate::{c_heap, cm, log, verbs};
 
 /// The newest private ABI that softverbs has been run against.
 const NEWEST_TESTED_ABI: u32 = 65;
@@ -130,12 +130,12 @@ extern "C" fn alloc_device<const COPY: usize>(_sysfs: *mut c_void) -> *mut Verbs
         keeping_errno(|| driver.get_or_init(start)).as_ref()?;
         Some(VerbsDevice::zeroed())
     })
-    .map_or(ptr::null_mut(), Box::into_raw)
+    .map_or(ptr::null_mut(), c_heap::leak)
 }
 
 unsafe extern "C" fn free_device(device: *mut VerbsDevice) {
     // SAFETY: libibverbs has dropped its last reference to what `alloc_device` gave it.
-    drop(unsafe { Box::from_raw(device) });
+    unsafe { c_heap::free(device) };
 }
 
 unsafe extern "C" fn alloc_context<const COPY: usize>(

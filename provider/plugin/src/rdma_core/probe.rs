@@ -113,7 +113,7 @@ thread_local! {
 impl<'a> Scratch<'a> {
     fn open(library: &'a Library) -> Result<Self, Error> {
         static OPS: DeviceOps = DeviceOps::new(Scratch::alloc_context);
-        let mut device = VerbsDevice::zeroed();
+        let mut device = Box::new(VerbsDevice::zeroed());
         device.ops = &OPS;
         device.refcount = 1;
         OPENING.set((library, ptr::null_mut()));

@@ -5,8 +5,9 @@ use std::ffi::c_int;
 use softverbs_engine::{AddressVector, Ah, Pd, Verb};
 use softverbs_wire::{Envelope, Gid};
 
-use super::call::{free, leak, traced};
+use super::call::traced;
 use super::context::engine;
+use crate::c_heap::{free, leak};
 use crate::sys::*;
 
 fn gid(gid: &ibv_gid) -> Gid {

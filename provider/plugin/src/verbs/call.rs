@@ -107,21 +107,3 @@ pub unsafe fn array<'a, T>(field: &str, first: *const T, len: usize) -> Result<&
 fn bad_array(field: &str, is_null: bool) -> Error {
     Error::invalid(format_args!("{field} {}", if is_null { "is NULL" } else { "has a negative or absurd length" }))
 }
-
-pub fn leak<T>(object: T) -> *mut T {
-    Box::into_raw(Box::new(object))
-}
-
-/// Makes an object whose events will carry its address. `make` gets that address as a tag.
-pub fn with_tag<T>(make: impl FnOnce(u64) -> Result<T>) -> Result<*mut T> {
-    let place = Box::<T>::new_uninit();
-    let object = make(place.as_ptr() as u64)?;
-    Ok(Box::into_raw(Box::write(place, object)))
-}
-
-/// # Safety
-/// `object` must come from [`leak`] or [`with_tag`], and never be used again.
-pub unsafe fn free<T>(object: *mut T) {
-    // SAFETY: the caller vouches for it.
-    drop(unsafe { Box::from_raw(object) });
-}

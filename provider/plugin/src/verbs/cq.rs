@@ -6,12 +6,13 @@ use std::mem::zeroed;
 use rustix::io::Errno;
 use softverbs_engine::{Context, Cq, CqOptions, CqPoller, Error, Result, Verb};
 
-use super::call::{Outcome, fast, free, traced, with_tag};
+use super::acknowledgements::Acknowledgements;
+use super::call::{Outcome, fast, traced};
 use super::context::engine;
 use super::cq_ex::Session;
 use super::domain::Use;
-use super::events::Acknowledgements;
 use super::{completion, descriptors};
+use crate::c_heap::{free, with_tag};
 use crate::sys::*;
 
 /// An `ibv_cq_ex` starts with the fields of an `ibv_cq`, so this serves as either.
@@ -74,16 +75,12 @@ pub unsafe extern "C" fn resize(cq: *mut Queue, entries: c_int) -> c_int {
 pub unsafe extern "C" fn destroy(cq: *mut Queue) -> c_int {
     // SAFETY: the verb's contract.
     unsafe {
-        let (engine, ibv) = ((*cq).engine, &raw mut (*cq).ibv);
+        let engine = (*cq).engine;
         traced(engine, Verb::DestroyCq, format_args!("{cq:?}"), || {
-            let delivered = engine.destroy_cq(Cq((*ibv).handle))?;
-            let acknowledged = |count, by, delivered| {
-                let (mutex, changed) = (&raw mut (*ibv).mutex, &raw mut (*ibv).cond);
-                Acknowledgements { mutex, changed, count, by }.await_all(engine, Verb::DestroyCq, delivered)
-            };
+            let delivered = engine.destroy_cq(Cq((*cq).ibv.handle))?;
             (*cq).parent_domain = None;
-            if acknowledged(&raw const (*ibv).comp_events_completed, "ibv_ack_cq_events", delivered.completion)
-                && acknowledged(&raw const (*ibv).async_events_completed, "ibv_ack_async_event", delivered.asynchronous)
+            if Acknowledgements::of_completions(cq.cast()).await_all(engine, Verb::DestroyCq, delivered.completion)
+                && Acknowledgements::of_cq(cq.cast()).await_all(engine, Verb::DestroyCq, delivered.asynchronous)
             {
                 free(cq);
             }

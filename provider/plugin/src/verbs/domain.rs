@@ -11,8 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::io::Errno;
 use softverbs_engine::{Error, Pd, Result, Verb};
 
-use super::call::{free, leak, only, required, traced};
+use super::call::{only, required, traced};
 use super::context::engine;
+use crate::c_heap::{free, leak};
 use crate::sys::*;
 
 /// Counts the objects that depend on one, where the engine does not know of them.

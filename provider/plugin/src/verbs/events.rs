@@ -1,21 +1,32 @@
-//! Completion and asynchronous events, and their acknowledgement.
+//! Completion and asynchronous events, as the kernel would hand them to libibverbs.
 
-use libc::{pthread_cond_t, pthread_mutex_t};
-use rustix::time::{ClockId, clock_gettime};
-use softverbs_engine::{AsyncEvent, Channel, Context, QpEvent, SrqEvent, Verb};
+use softverbs_engine::{AsyncEvent, Channel, Context, QpEvent, SrqEvent};
 
+use super::acknowledgements::Acknowledgements;
 use super::query::PORT;
 use crate::sys::*;
 
 pub fn take_completion(context: Context, channel: Channel) -> Option<ib_uverbs_comp_event_desc> {
     let cq = context.take_cq_event(channel)?;
     tracing::trace!(target: "verbs", "ibv_get_cq_event() = {cq:#x}");
+    // SAFETY: a tag is its object's address, and destroying the object waits for this event's acknowledgement.
+    unsafe { Acknowledgements::of_completions(cq as _) }.expect_one(context);
     Some(ib_uverbs_comp_event_desc { cq_handle: cq })
 }
 
 pub fn take_async(context: Context) -> Option<ib_uverbs_async_event_desc> {
     let event = context.take_async_event()?;
     tracing::debug!(target: "verbs", "ibv_get_async_event() = {event:?}");
+    // SAFETY: as in `take_completion`.
+    let acknowledgements = unsafe {
+        match event {
+            AsyncEvent::Qp { tag, .. } => Some(Acknowledgements::of_qp(tag as _)),
+            AsyncEvent::CqError { tag, .. } => Some(Acknowledgements::of_cq(tag as _)),
+            AsyncEvent::Srq { tag, .. } => Some(Acknowledgements::of_srq(tag as _)),
+            _ => None,
+        }
+    };
+    acknowledgements.into_iter().for_each(|acknowledgements| acknowledgements.expect_one(context));
     let (event_type, element) = match event {
         AsyncEvent::Qp { tag, event, .. } => (qp_event_type(event), tag),
         AsyncEvent::CqError { tag, .. } => (IBV_EVENT_CQ_ERR, tag),
@@ -36,57 +47,5 @@ fn qp_event_type(event: QpEvent) -> ibv_event_type {
         QpEvent::CommunicationEstablished => IBV_EVENT_COMM_EST,
         QpEvent::SendQueueDrained => IBV_EVENT_SQ_DRAINED,
         QpEvent::LastWqeReached => IBV_EVENT_QP_LAST_WQE_REACHED,
-    }
-}
-
-/// Where libibverbs counts the acknowledgements of one object's events.
-pub struct Acknowledgements {
-    pub mutex: *mut pthread_mutex_t,
-    pub changed: *mut pthread_cond_t,
-    pub count: *const u32,
-    /// The function that the program has to call.
-    pub by: &'static str,
-}
-
-impl Acknowledgements {
-    /// Waits until all `delivered` events are acknowledged, as destroying must. Under `--check` it gives up with a
-    /// report instead of hanging, and returns false: the object must then stay allocated.
-    ///
-    /// # Safety
-    /// The pointers must be those of a live object.
-    pub unsafe fn await_all(&self, context: Context, verb: Verb, delivered: u32) -> bool {
-        let now = clock_gettime(ClockId::Realtime);
-        let soon = libc::timespec { tv_sec: now.tv_sec + 1, tv_nsec: now.tv_nsec };
-        // SAFETY: the caller vouches for the pointers.
-        let missing = unsafe { self.wait(delivered, Some(&soon)) };
-        if missing == 0 {
-            return true;
-        }
-        let device = context.device();
-        let text = format_args!("{verb} waits for {missing} unacknowledged event(s); call {} for each first", self.by);
-        if device.settings().check {
-            device.report_misuse(text);
-            return false;
-        }
-        device.explain(text);
-        // SAFETY: as above.
-        unsafe { self.wait(delivered, None) == 0 }
-    }
-
-    /// Returns how many are still missing.
-    unsafe fn wait(&self, delivered: u32, deadline: Option<&libc::timespec>) -> i32 {
-        // SAFETY: the caller vouches for the pointers, and the count is read under its mutex.
-        unsafe {
-            let missing = || (delivered.wrapping_sub(self.count.read_volatile()) as i32).max(0);
-            let sleep = || match deadline {
-                Some(deadline) => libc::pthread_cond_timedwait(self.changed, self.mutex, deadline),
-                None => libc::pthread_cond_wait(self.changed, self.mutex),
-            };
-            libc::pthread_mutex_lock(self.mutex);
-            while missing() != 0 && sleep() == 0 {}
-            let missing = missing();
-            libc::pthread_mutex_unlock(self.mutex);
-            missing
-        }
     }
 }

@@ -5,8 +5,9 @@ use std::{ptr, slice};
 
 use softverbs_engine::{Access, Dm, Error, Mr, Mw, Pd, Registration, Result, Sge, Translation, Verb, WindowType};
 
-use super::call::{array, free, leak, only, required, traced};
+use super::call::{array, only, required, traced};
 use super::context::engine;
+use crate::c_heap::{free, leak};
 use crate::rdma_core::abi::VerbsMr;
 use crate::sys::*;
 

@@ -3,6 +3,7 @@
 //! Each op is called by libibverbs or by the inline functions of verbs.h, with pointers to objects that an op here
 //! made and to structs of the caller's. That is what "the verb's contract" means in the safety comments.
 
+mod acknowledgements;
 mod address;
 mod call;
 mod completion;
@@ -23,6 +24,7 @@ mod srq;
 
 use std::mem::offset_of;
 
+pub use self::acknowledgements::DEBTS;
 pub use self::context::open;
 pub use self::descriptors::{DESCRIPTORS, REDIRECTS, any_context};
 use crate::rdma_core::Op;

@@ -6,11 +6,12 @@ use std::mem::zeroed;
 use softverbs_engine::{Context, Cq, Error, QpCaps, QpOptions, Result, Srq, Verb};
 use softverbs_wire::Service;
 
-use super::call::{free, only, required, traced, with_tag};
+use super::acknowledgements::Acknowledgements;
+use super::call::{only, required, traced};
 use super::context::{driver, engine};
 use super::domain::Domain;
-use super::events::Acknowledgements;
 use super::qp_ex::{self, Session};
+use crate::c_heap::{free, with_tag};
 use crate::rdma_core::abi::QP_WORDS;
 use crate::sys::*;
 
@@ -66,7 +67,7 @@ unsafe fn make(pd: *mut ibv_pd, wanted: &mut ibv_qp_init_attr, send_ops: Option<
             signal_all: sq_sig_all != 0,
             tag: 0,
         };
-        let qp = with_tag(|tag| {
+        let qp = with_tag(|tag| -> Result<_> {
             let (qpn, granted) = engine.create_qp(&QpOptions { tag, ..options })?;
             tracing::debug!(target: "verbs", "the new QP is {:#x}, with {granted:?}", qpn.get());
             wanted.cap = caps_to_c(granted);
@@ -126,13 +127,7 @@ pub unsafe extern "C" fn destroy(qp: *mut QueuePair) -> c_int {
         let handle = (*ibv).handle;
         traced(engine, Verb::DestroyQp, format_args!("qp={handle:#x}"), || {
             let delivered = engine.destroy_qp(handle)?.asynchronous;
-            let acknowledgements = Acknowledgements {
-                mutex: &raw mut (*ibv).mutex,
-                changed: &raw mut (*ibv).cond,
-                count: &raw const (*ibv).events_completed,
-                by: "ibv_ack_async_event",
-            };
-            if acknowledgements.await_all(engine, Verb::DestroyQp, delivered) {
+            if Acknowledgements::of_qp(ibv).await_all(engine, Verb::DestroyQp, delivered) {
                 free(qp);
             }
             Ok(())

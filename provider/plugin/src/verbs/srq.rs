@@ -5,9 +5,10 @@ use std::mem::zeroed;
 
 use softverbs_engine::{Error, Pd, Srq, SrqCaps, Verb};
 
-use super::call::{free, only, traced, with_tag};
+use super::acknowledgements::Acknowledgements;
+use super::call::{only, traced};
 use super::context::engine;
-use super::events::Acknowledgements;
+use crate::c_heap::{free, with_tag};
 use crate::sys::*;
 
 /// libibverbs fills in the rest of the C struct.
@@ -58,13 +59,7 @@ pub unsafe extern "C" fn destroy(srq: *mut ibv_srq) -> c_int {
         let engine = engine((*srq).context);
         traced(engine, Verb::DestroySrq, format_args!("{srq:?}"), || {
             let delivered = engine.destroy_srq(Srq((*srq).handle))?.asynchronous;
-            let acknowledgements = Acknowledgements {
-                mutex: &raw mut (*srq).mutex,
-                changed: &raw mut (*srq).cond,
-                count: &raw const (*srq).events_completed,
-                by: "ibv_ack_async_event",
-            };
-            if acknowledgements.await_all(engine, Verb::DestroySrq, delivered) {
+            if Acknowledgements::of_srq(srq).await_all(engine, Verb::DestroySrq, delivered) {
                 free(srq);
             }
             Ok(())
