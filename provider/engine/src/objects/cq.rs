@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use rustc_hash::FxHashMap;
 use softverbs_transport::Time;
 use softverbs_transport::qp::{Completion, Status};
 use softverbs_wire::Qpn;
@@ -31,11 +32,15 @@ pub struct CompletionQueue {
     pub expected: u32,
     pub channel: Option<Channel>,
     pub tag: u64,
-    pub arm: Arm,
+    arm: Arm,
     pub is_broken: bool,
     pub events: EventCounts,
+    /// How many of the newest entries came after the last event.
+    unannounced: usize,
     timestamps: bool,
     ignore_overrun: bool,
+    /// The send queue slots of overwritten completions, which the QP's next one frees.
+    lost_slots: FxHashMap<Qpn, u32>,
 }
 
 impl CompletionQueue {
@@ -52,8 +57,10 @@ impl CompletionQueue {
             arm: Arm::None,
             is_broken: false,
             events: EventCounts::default(),
+            unannounced: 0,
             timestamps,
             ignore_overrun,
+            lost_slots: FxHashMap::default(),
         }
     }
 
@@ -73,16 +80,23 @@ impl CompletionQueue {
         }
         self.entries.push_back((completion, if self.timestamps { clock::now() } else { Time(0) }));
         self.has_entries.store(true, Ordering::Relaxed);
+        self.unannounced += 1;
         true
     }
 
-    /// A later completion of the same send queue frees the slots of the lost one.
     #[cold]
     fn overwrite_oldest(&mut self) {
-        let Some((lost, _)) = self.entries.pop_front() else { return };
-        if let Some((next, _)) = self.entries.iter_mut().find(|(next, _)| next.qpn == lost.qpn && next.slots != 0) {
-            next.slots += lost.slots;
+        if let Some((lost, _)) = self.entries.pop_front() {
+            *self.lost_slots.entry(lost.qpn).or_default() += lost.slots;
         }
+    }
+
+    /// Returns whether the event is due at once. As on a ConnectX it is, for an unpolled completion that has raised
+    /// none: programs that poll, arm and sleep rely on that.
+    pub fn arm(&mut self, arm: Arm) -> bool {
+        self.arm = self.arm.max(arm);
+        let mut newest = (0..self.len()).rev().take(self.unannounced);
+        newest.any(|index| self.disarm_for(&{ self.entries[index].0 }))
     }
 
     /// Whether this completion raises the event that the queue is armed for.
@@ -94,14 +108,17 @@ impl CompletionQueue {
             Arm::Any => true,
         };
         if fires {
-            self.arm = Arm::None;
+            (self.arm, self.unannounced) = (Arm::None, 0);
         }
         fires
     }
 
     #[inline]
     pub fn pop(&mut self) -> Option<(Completion, Time)> {
-        let entry = self.entries.pop_front()?;
+        let mut entry = self.entries.pop_front()?;
+        if self.ignore_overrun && entry.0.slots != 0 {
+            entry.0.slots += self.lost_slots.remove(&entry.0.qpn).unwrap_or(0);
+        }
         if self.entries.is_empty() {
             self.has_entries.store(false, Ordering::Relaxed);
         }
@@ -111,6 +128,7 @@ impl CompletionQueue {
     /// Drops the completions of a QP that is reset or destroyed, as a ConnectX does. Returns how many were receives.
     pub fn purge(&mut self, qpn: Qpn) -> usize {
         let receives = self.entries.iter().filter(|(entry, _)| entry.qpn == qpn && entry.kind.is_receive()).count();
+        self.lost_slots.remove(&qpn);
         self.entries.retain(|(completion, _)| completion.qpn != qpn);
         self.has_entries.store(!self.entries.is_empty(), Ordering::Relaxed);
         receives

@@ -136,6 +136,9 @@ impl Adapter for QpAdapter<'_> {
     fn complete(&mut self, completion: Completion) {
         let cq = if completion.kind.is_receive() { self.home.receive_cq } else { self.home.send_cq };
         self.resources.complete(cq, completion);
+        if let Some(srq) = self.home.srq().filter(|_| completion.kind.is_receive()) {
+            self.resources.check_limit(srq);
+        }
     }
 
     fn raise(&mut self, event: QpEvent) {

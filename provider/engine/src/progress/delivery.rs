@@ -91,9 +91,6 @@ impl Core {
             }
             Err(discard) => self.observer.discarded(qp, incoming, &discard),
         }
-        if let Some(srq) = qp.home.srq() {
-            self.resources.check_limit(srq);
-        }
         self.schedule.make_ready(qp);
     }
 }

@@ -116,12 +116,14 @@ impl Context {
         Ok(queue.events)
     }
 
-    /// Asks for one event, at the next completion. Those already in the queue raise none.
+    /// Asks for one event.
     pub fn req_notify_cq(self, cq: Cq, solicited_only: bool) -> Result<()> {
         let mut state = self.device.lock();
         let (core, attachment) = state.parts();
         let queue = core.resources.cqs.get(self.id, cq)?;
-        queue.arm = queue.arm.max(if solicited_only { Arm::Solicited } else { Arm::Any });
+        if queue.arm(if solicited_only { Arm::Solicited } else { Arm::Any }) {
+            core.resources.to_notify.push(cq);
+        }
         attachment.into_iter().for_each(|attachment| attachment.end_lease(core, &self.device.pulse));
         Ok(())
     }

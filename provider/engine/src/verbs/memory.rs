@@ -46,7 +46,8 @@ fn prepare(Translation { address, len, iova }: Translation, access: Access) -> R
     check_access(access)?;
     let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
     let page = rustix::param::page_size() as u64;
-    if len == 0 {
+    // The kernel counts pages, and an empty range that starts inside one has one.
+    if len == 0 && address.is_multiple_of(page) {
         return Err(Error::invalid("the length is 0"));
     } else if address.checked_add(len).and(iova.checked_add(len)).is_none() {
         return Err(Error::invalid(format_args!("{len} bytes at {address:#x} wrap around the address space")));
@@ -249,11 +250,11 @@ impl Context {
         Ok(memory.words.as_ptr() as u64 + offset)
     }
 
-    /// As on a ConnectX, copies start at a multiple of four bytes.
+    /// As on a ConnectX, copies move whole words of four bytes.
     fn locate_dm_copy(self, resources: &mut Resources, dm: Dm, offset: u64, len: usize) -> Result<u64> {
         let place = self.locate_dm(resources, dm, offset, len as u64, Errno::FAULT)?;
-        if !offset.is_multiple_of(4) {
-            return Err(Error::invalid(format_args!("the offset {offset} is not a multiple of 4")));
+        if !(offset | len as u64).is_multiple_of(4) {
+            return Err(Error::invalid(format_args!("offset {offset} and length {len} must be multiples of 4")));
         }
         Ok(place)
     }
@@ -273,8 +274,8 @@ impl Context {
 
     pub fn reg_dm_mr(self, pd: Pd, dm: Dm, offset: u64, len: u64, access: Access) -> Result<Registration<Mr>> {
         check_access(access)?;
-        if !access.contains(Access::ZERO_BASED) || len == 0 {
-            return Err(Error::invalid("a region of device memory needs IBV_ACCESS_ZERO_BASED and a length"));
+        if !access.contains(Access::ZERO_BASED) {
+            return Err(Error::invalid("a region of device memory needs IBV_ACCESS_ZERO_BASED"));
         }
         let resources = &mut self.device.lock().core.resources;
         let base = self.locate_dm(resources, dm, offset, len, Errno::INVAL)?;

@@ -30,6 +30,12 @@ pub struct Context {
     pub(crate) id: ContextId,
 }
 
+impl PartialEq for Context {
+    fn eq(&self, other: &Context) -> bool {
+        self.id == other.id
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Port {
     pub view: Arc<PortView>,

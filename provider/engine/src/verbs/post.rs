@@ -49,7 +49,8 @@ impl SendPoster<'_> {
             target.ok_or_else(|| Error::invalid("a UD request needs an address handle"))?;
         let address = self.resources.addresses.argument(self.qp.home.context, ah)?;
         if address.domain != self.qp.home.domain {
-            return Err(Error::invalid("the address handle belongs to another protection domain than the QP"));
+            // A ConnectX never looks, but the specification has the send fail.
+            self.observer.misuse("a UD send uses an address handle of another protection domain than its QP");
         }
         Ok(Destination { envelope: address.envelope, qpn, qkey })
     }

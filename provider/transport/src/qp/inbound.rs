@@ -102,7 +102,10 @@ impl Inbound {
             check(adapter, asked, PURPOSE).map_err(Violation::Access)?;
         }
         let uses_receive = opcode.parts().contains(Parts::IMMEDIATE);
-        if uses_receive && !self.holds_receive && adapter.receives().is_empty() {
+        if uses_receive && !config.shares_receives {
+            // If the key is bad, this receive reports it, as on a ConnectX. A shared one is left for other QPs.
+            self.take_receive(adapter)?;
+        } else if uses_receive && !self.holds_receive && adapter.receives().is_empty() {
             return Err(Discard::NoReceive);
         }
         if !request.payload.is_empty() {

@@ -337,7 +337,7 @@ impl Qp {
         self.enter_error(adapter);
         if self.config.service == Service::Rc {
             self.responder.responses = responses;
-            self.responder.refuse(psn, nak);
+            nak.into_iter().for_each(|nak| self.responder.refuse(psn, nak));
         }
     }
 

@@ -71,13 +71,13 @@ pub enum Violation {
 impl Violation {
     /// The specification's error classes in one place: what the requester is told, and how the responder's program
     /// learns of it, which is through the receive in use where there is one.
-    pub(super) fn class(&self) -> (Nak, Status, QpEvent) {
+    pub(super) fn class(&self) -> (Option<Nak>, Status, QpEvent) {
         match self {
-            Self::ReceiveTooSmall { .. } => (Nak::InvalidRequest, Status::LocalLength, QpEvent::InvalidRequest),
-            Self::ReceiveBuffer(_) => (Nak::RemoteOperation, Status::LocalProtection, QpEvent::Fatal),
-            Self::Invalidation { .. } => (Nak::RemoteAccess, Status::WindowBind, QpEvent::AccessViolation),
-            Self::Access(_) => (Nak::RemoteAccess, Status::RemoteAccess, QpEvent::AccessViolation),
-            _ => (Nak::InvalidRequest, Status::RemoteInvalidRequest, QpEvent::InvalidRequest),
+            Self::ReceiveTooSmall { .. } => (Some(Nak::InvalidRequest), Status::LocalLength, QpEvent::InvalidRequest),
+            Self::ReceiveBuffer(_) => (Some(Nak::RemoteOperation), Status::LocalProtection, QpEvent::Fatal),
+            Self::Invalidation { .. } => (None, Status::WindowBind, QpEvent::AccessViolation),
+            Self::Access(_) => (Some(Nak::RemoteAccess), Status::LocalAccess, QpEvent::AccessViolation),
+            _ => (Some(Nak::InvalidRequest), Status::RemoteInvalidRequest, QpEvent::InvalidRequest),
         }
     }
 }

@@ -156,7 +156,7 @@ fn each_remote_error_reaches_both_ends_in_its_class() {
     let bad_key = Remote { rkey: 1, ..remote(0) };
     let misaligned = Work::Atomic { at: remote(4), operation: Atomic::FetchAdd(1) };
     for (work, len, receive, requester, responder, event) in [
-        (write(bad_key), 8, sge(0, 8), RemoteAccess, Flushed, Some(QpEvent::AccessViolation)),
+        (write(bad_key), 8, sge(0, 8), RemoteAccess, LocalAccess, None),
         (write(remote(65_000)), 600, sge(0, 8), RemoteAccess, Flushed, Some(QpEvent::AccessViolation)),
         (read(65_535), 8, sge(0, 8), RemoteAccess, Flushed, Some(QpEvent::AccessViolation)),
         (misaligned, 8, sge(0, 8), RemoteInvalidRequest, Flushed, Some(QpEvent::InvalidRequest)),
