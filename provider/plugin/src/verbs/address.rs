@@ -7,6 +7,7 @@ use softverbs_wire::{Envelope, Gid};
 
 use super::call::traced;
 use super::context::engine;
+use super::describe;
 use crate::c_heap::{free, leak};
 use crate::sys::*;
 
@@ -45,7 +46,7 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attributes: &ibv_ah_attr) ->
     // SAFETY: the verb's contract.
     let (engine, ibv_pd { context, handle }) = unsafe { (engine((*pd).context), *pd) };
     let address = from_c(attributes);
-    traced(engine, Verb::CreateAh, format_args!("pd={pd:?}, {address:?}"), || {
+    traced(engine, Verb::CreateAh, format_args!("pd={pd:?}, {}", describe::address(address)), || {
         Ok(leak(ibv_ah { context, pd, handle: engine.create_ah(Pd(handle), &address)?.0 }))
     })
 }
@@ -63,11 +64,11 @@ pub unsafe extern "C" fn destroy_ah(ah: *mut ibv_ah) -> c_int {
 pub unsafe extern "C" fn attach_mcast(qp: *mut ibv_qp, group: &ibv_gid, _lid: u16) -> c_int {
     // SAFETY: the verb's contract.
     let (engine, handle, group) = unsafe { (engine((*qp).context), (*qp).handle, gid(group)) };
-    traced(engine, Verb::AttachMcast, format_args!("qp={handle:#x}, {group}"), || engine.attach_mcast(handle, group))
+    traced(engine, Verb::AttachMcast, format_args!("qp={handle:#08x}, {group}"), || engine.attach_mcast(handle, group))
 }
 
 pub unsafe extern "C" fn detach_mcast(qp: *mut ibv_qp, group: &ibv_gid, _lid: u16) -> c_int {
     // SAFETY: the verb's contract.
     let (engine, handle, group) = unsafe { (engine((*qp).context), (*qp).handle, gid(group)) };
-    traced(engine, Verb::DetachMcast, format_args!("qp={handle:#x}, {group}"), || engine.detach_mcast(handle, group))
+    traced(engine, Verb::DetachMcast, format_args!("qp={handle:#08x}, {group}"), || engine.detach_mcast(handle, group))
 }

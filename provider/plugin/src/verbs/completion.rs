@@ -2,6 +2,7 @@
 
 use softverbs_engine::{Completion, DatagramSource, Trailer};
 
+use super::describe;
 use crate::sys::*;
 
 /// A ConnectX tells the kind of a RoCE datagram in the service level, and UCX relies on that.
@@ -10,7 +11,7 @@ const ROCE_V2_IPV4: u8 = 2;
 
 #[inline(always)]
 pub fn to_c(completion: &Completion) -> ibv_wc {
-    tracing::trace!(target: "verbs", "polled {completion:?}");
+    tracing::trace!(target: "verbs", "polled {}", describe::completion(completion));
     let (trailer_flag, imm_data) = match completion.trailer {
         Trailer::None => (0, 0),
         Trailer::Immediate(value) => (IBV_WC_WITH_IMM, value.to_be()),

@@ -6,7 +6,7 @@ use std::mem::zeroed;
 use rustix::time::{ClockId, clock_gettime};
 use softverbs_engine::{CqOptions, Error, Verb};
 
-use super::call::{fast, only, traced};
+use super::call::{fast, only, required, traced};
 use super::completion;
 use super::context::engine;
 use super::cq::{self, Polled, Queue};
@@ -48,15 +48,16 @@ pub unsafe extern "C" fn create(context: *mut ibv_context, wanted: *const ibv_cq
         let ibv_cq_init_attr_ex { cqe, channel, comp_vector, wc_flags, comp_mask, .. } = *wanted;
         let flags = if comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { (*wanted).flags } else { 0 };
         let engine = engine(context);
-        let arguments =
-            format_args!("cqe={cqe}, channel={channel:?}, comp_vector={comp_vector}, {wc_flags:#x}, flags={flags:#x}");
+        let arguments = format_args!(
+            "cqe={cqe}, channel={channel:?}, comp_vector={comp_vector}, wc_flags={wc_flags:#x}, flags={flags:#x}"
+        );
         traced(engine, Verb::CreateCq, arguments, || {
             only("comp_mask", comp_mask, IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD)
                 .map_err(Error::invalid)?;
             only("flags", flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN)?;
             only("wc_flags", wc_flags, FIELDS)?;
             let domain = (comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0)
-                .then(|| super::call::required("parent_domain", (*wanted).parent_domain.cast::<Domain>()))
+                .then(|| required("parent_domain", (*wanted).parent_domain.cast::<Domain>()))
                 .transpose()?;
             let parent_domain = domain.map(|domain| domain.add_cq(context)).transpose()?;
             let options = CqOptions {

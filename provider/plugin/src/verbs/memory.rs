@@ -7,6 +7,7 @@ use softverbs_engine::{Access, Dm, Error, Mr, Mw, Pd, Registration, Result, Sge,
 
 use super::call::{array, only, required, traced};
 use super::context::engine;
+use super::describe;
 use crate::c_heap::{free, leak};
 use crate::rdma_core::abi::VerbsMr;
 use crate::sys::*;
@@ -77,13 +78,18 @@ pub unsafe extern "C" fn rereg_mr(
     // SAFETY: as in `reg_mr`.
     unsafe {
         let engine = engine((*mr).ibv.context);
-        traced(engine, Verb::ReregMr, format_args!("{mr:?}, pd={pd:?}, {translation:x?}, {access:?}"), || {
-            let pd = pd.map(|pd| required("pd", pd)).transpose()?.map(|pd| Pd(pd.handle));
-            if pd.is_none() && translation.is_none() && access.is_none() {
-                return Err(Error::invalid("flags is 0, so there is nothing to change"));
-            }
-            engine.rereg_mr(Mr((*mr).ibv.handle), pd, translation, access)
-        })
+        traced(
+            engine,
+            Verb::ReregMr,
+            format_args!("{mr:?}, pd={pd:?}, {len} bytes at {addr:?}, access={access:?}"),
+            || {
+                let pd = pd.map(|pd| required("pd", pd)).transpose()?.map(|pd| Pd(pd.handle));
+                if pd.is_none() && translation.is_none() && access.is_none() {
+                    return Err(Error::invalid("flags is 0, so there is nothing to change"));
+                }
+                engine.rereg_mr(Mr((*mr).ibv.handle), pd, translation, access)
+            },
+        )
     }
 }
 
@@ -101,19 +107,24 @@ pub unsafe extern "C" fn dereg_mr(mr: *mut VerbsMr) -> c_int {
 pub unsafe extern "C" fn advise_mr(pd: &ibv_pd, advice: c_uint, flags: u32, list: *const Sge, len: u32) -> c_int {
     // SAFETY: the verb's contract; `Sge` is laid out like `ibv_sge`.
     let (engine, ranges) = unsafe { (engine(pd.context), array("sg_list", list, len as usize)) };
-    traced(engine, Verb::AdviseMr, format_args!("pd={pd:p}, advice={advice}, {ranges:x?}"), || {
-        only("flags", flags, ADVISE_FLUSH).map_err(Error::invalid)?;
-        let (for_write, fault_in) = match advice {
-            IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH => (false, true),
-            IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE => (true, true),
-            IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => (false, false),
-            _ => return Err(Error::unsupported(format_args!("advice {advice}"))),
-        };
-        match ranges.clone()? {
-            [] => Err(Error::invalid("num_sge is 0")),
-            ranges => engine.advise_mr(Pd(pd.handle), ranges, for_write, fault_in),
-        }
-    })
+    traced(
+        engine,
+        Verb::AdviseMr,
+        format_args!("pd={pd:p}, advice={advice}, {}", describe::list(ranges.as_deref().unwrap_or(&[]))),
+        || {
+            only("flags", flags, ADVISE_FLUSH).map_err(Error::invalid)?;
+            let (for_write, fault_in) = match advice {
+                IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH => (false, true),
+                IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE => (true, true),
+                IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => (false, false),
+                _ => return Err(Error::unsupported(format_args!("advice {advice}"))),
+            };
+            match ranges.clone()? {
+                [] => Err(Error::invalid("num_sge is 0")),
+                ranges => engine.advise_mr(Pd(pd.handle), ranges, for_write, fault_in),
+            }
+        },
+    )
 }
 
 fn window_type(code: ibv_mw_type) -> Result<WindowType> {

@@ -10,6 +10,7 @@ mod completion;
 mod context;
 mod cq;
 mod cq_ex;
+mod describe;
 mod descriptors;
 mod domain;
 mod events;

@@ -11,6 +11,7 @@ use softverbs_wire::{QKey, Qpn};
 
 use super::call::{array, fast, required};
 use super::context::engine;
+use super::describe;
 use super::qp::QueuePair;
 use crate::sys::*;
 
@@ -48,7 +49,7 @@ pub unsafe fn bind(window_type: WindowType, mw: *const ibv_mw, rkey: u32, to: &i
 
 #[inline(always)]
 pub fn submit(poster: &mut SendPoster, request: &SendRequest, sges: &[Sge], to: Option<DatagramTarget>) -> Result<()> {
-    tracing::trace!(target: "verbs", "posting {request:x?}, {sges:x?}, {to:x?}");
+    tracing::trace!(target: "verbs", "posting {}, {}", describe::request(request, to), describe::list(sges));
     poster.post(request, sges, to)
 }
 
@@ -100,7 +101,7 @@ pub unsafe extern "C" fn send(qp: *mut QueuePair, mut next: *mut ibv_send_wr, ba
         let (engine, handle) = ((*qp).engine, (*qp).ibv.qp_base.handle);
         let is_datagram = (*qp).ibv.qp_base.qp_type == IBV_QPT_UD;
         let status = fast(engine, Verb::PostSend, || {
-            tracing::trace!(target: "verbs", "ibv_post_send(qp={handle:#x})");
+            tracing::trace!(target: "verbs", "ibv_post_send(qp={handle:#08x})");
             engine.post_send(handle, |poster| {
                 while let Some(wr) = next.as_ref() {
                     let work = work(wr)?;
@@ -136,7 +137,7 @@ unsafe fn post_receives(poster: &mut ReceivePoster, next: &mut *mut ibv_recv_wr)
     unsafe {
         while let Some(wr) = next.as_ref() {
             let sges = array("sg_list", wr.sg_list.cast(), wr.num_sge as usize)?;
-            tracing::trace!(target: "verbs", "posting receive {:#x}, {sges:x?}", wr.wr_id);
+            tracing::trace!(target: "verbs", "posting receive, wr_id={}, {}", wr.wr_id, describe::list(sges));
             poster.post(wr.wr_id, sges)?;
             *next = wr.next;
         }
@@ -149,7 +150,7 @@ pub unsafe extern "C" fn recv(qp: *mut QueuePair, mut next: *mut ibv_recv_wr, ba
     unsafe {
         let (engine, handle) = ((*qp).engine, (*qp).ibv.qp_base.handle);
         let status = fast(engine, Verb::PostRecv, || {
-            tracing::trace!(target: "verbs", "ibv_post_recv(qp={handle:#x})");
+            tracing::trace!(target: "verbs", "ibv_post_recv(qp={handle:#08x})");
             engine.post_recv(handle, |poster| post_receives(poster, &mut next))
         });
         report(status, next, bad)
@@ -175,7 +176,7 @@ pub unsafe extern "C" fn bind_mw(qp: *mut QueuePair, mw: *mut ibv_mw, wanted: &i
         let (engine, handle, old) = ((*qp).engine, (*qp).ibv.qp_base.handle, (*mw).rkey);
         let rkey = old & !0xff | old.wrapping_add(1) & 0xff;
         fast(engine, Verb::BindMw, || {
-            tracing::trace!(target: "verbs", "ibv_bind_mw(qp={handle:#x})");
+            tracing::trace!(target: "verbs", "ibv_bind_mw(qp={handle:#08x})");
             let request = request(wanted.wr_id, bind(WindowType::One, mw, rkey, &wanted.bind_info)?, wanted.send_flags);
             engine.post_send(handle, |poster| submit(poster, &request, &[], None))?;
             (*mw).rkey = rkey;

@@ -69,7 +69,7 @@ unsafe fn make(pd: *mut ibv_pd, wanted: &mut ibv_qp_init_attr, send_ops: Option<
         };
         let qp = with_tag(|tag| -> Result<_> {
             let (qpn, granted) = engine.create_qp(&QpOptions { tag, ..options })?;
-            tracing::debug!(target: "verbs", "the new QP is {:#x}, with {granted:?}", qpn.get());
+            tracing::debug!(target: "verbs", "the new QP is {qpn}, with {granted:?}");
             wanted.cap = caps_to_c(granted);
             let (handle, qp_num) = (qpn.get(), qpn.get());
             let qp_base =
@@ -125,7 +125,7 @@ pub unsafe extern "C" fn destroy(qp: *mut QueuePair) -> c_int {
     unsafe {
         let (engine, ibv) = ((*qp).engine, qp.cast::<ibv_qp>());
         let handle = (*ibv).handle;
-        traced(engine, Verb::DestroyQp, format_args!("qp={handle:#x}"), || {
+        traced(engine, Verb::DestroyQp, format_args!("qp={handle:#08x}"), || {
             let delivered = engine.destroy_qp(handle)?.asynchronous;
             if Acknowledgements::of_qp(ibv).await_all(engine, Verb::DestroyQp, delivered) {
                 free(qp);

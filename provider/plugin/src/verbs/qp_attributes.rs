@@ -6,10 +6,10 @@ use std::mem::zeroed;
 use softverbs_engine::{Access, Attributes, Error, Mask, QpStatus, Result, State, Verb};
 use softverbs_wire::{Mtu, Psn, QKey, Qpn};
 
-use super::address;
 use super::call::traced;
 use super::context::engine;
 use super::qp::caps_to_c;
+use super::{address, describe};
 use crate::sys::*;
 
 fn state(field: &str, code: ibv_qp_state) -> Result<State> {
@@ -82,10 +82,12 @@ pub unsafe extern "C" fn modify(qp: *mut ibv_qp, attributes: &ibv_qp_attr, mask:
     // SAFETY: the verb's contract.
     let (engine, handle) = unsafe { (engine((*qp).context), (*qp).handle) };
     let mask = Mask::from_bits_retain(mask);
-    let new = from_c(attributes, mask);
-    traced(engine, Verb::ModifyQp, format_args!("qp={handle:#x}, {mask}, {new:?}"), || {
-        engine.modify_qp(handle, mask, &new.clone()?)
-    })
+    traced(
+        engine,
+        Verb::ModifyQp,
+        format_args!("qp={handle:#08x}, {}", describe::qp_attributes(attributes, mask)),
+        || engine.modify_qp(handle, mask, &from_c(attributes, mask)?),
+    )
 }
 
 pub unsafe extern "C" fn query(
@@ -98,7 +100,7 @@ pub unsafe extern "C" fn query(
     unsafe {
         let ibv_qp { context, qp_context, send_cq, recv_cq, srq, handle, qp_type, .. } = *qp;
         let engine = engine(context);
-        traced(engine, Verb::QueryQp, format_args!("qp={handle:#x}"), || {
+        traced(engine, Verb::QueryQp, format_args!("qp={handle:#08x}"), || {
             let status = engine.query_qp(handle)?;
             let (cap, sq_sig_all) = (caps_to_c(status.caps), status.signal_all.into());
             out.write(to_c(&status));

@@ -177,7 +177,7 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
         let QueuePair { engine, ref session, .. } = *qp.cast::<QueuePair>();
         let (handle, batch) = ((*qp).qp_base.handle, &mut *session.batch.value());
         let status = fast(engine, Verb::PostSend, || {
-            tracing::trace!(target: "verbs", "ibv_wr_complete(qp={handle:#x})");
+            tracing::trace!(target: "verbs", "ibv_wr_complete(qp={handle:#08x})");
             batch.error.take().map_or(Ok(()), Err)?;
             engine.post_send(handle, |poster| batch.post(poster).inspect_err(|_| poster.retract()))
         });
