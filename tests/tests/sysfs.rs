@@ -71,6 +71,21 @@ fn it_follows_the_interface() {
 }
 
 #[test]
+fn counters_show_the_traffic_of_live_processes() {
+    let bed = Testbed::new(Layout::Ring);
+    let read = || -> Vec<u64> {
+        let script = "cd $D/ports/1; cat counters/port_xmit_packets counters/port_rcv_data hw_counters/bad_icrc";
+        shell(&bed.server, script).lines().map(|line| line.parse().unwrap()).collect()
+    };
+    assert_eq!(read(), [0, 0, 0]);
+    let endless = "ibv_rc_pingpong -g 0 -e -n 1000000000";
+    let mut server = bed.server.run(endless).spawn();
+    server.await_tcp_port(18515);
+    let _client = bed.client.run(endless).arg("127.0.0.1").spawn();
+    server.await_until("traffic in the counters", |_| matches!(read()[..], [1.., 1024.., 0]));
+}
+
+#[test]
 fn a_run_leaves_no_files() {
     let bed = Testbed::new(Layout::Ring);
     let files = || bed.server.plain("find . -printf %p:%s:%T@\\n").succeed().stdout;

@@ -7,6 +7,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
+use softverbs_engine::COUNTER_NAMES;
 use softverbs_host::interfaces::GID_TABLE_LEN;
 
 static PLUGIN: &[u8] = include_bytes!(env!("PLUGIN_FILE"));
@@ -46,7 +47,7 @@ fn unpack_through_staging(directory: &Path) -> io::Result<()> {
 /// A cleaner of temporary files, or a crash before the data reached the disk, can leave a part.
 pub fn is_unpacked(directory: &Path) -> bool {
     fs::metadata(directory.join(LIBRARY)).is_ok_and(|library| library.len() == PLUGIN.len() as u64)
-        && entries().all(|(pattern, _)| directory.join(pattern.replace("{gid}", "0")).symlink_metadata().is_ok())
+        && entries().all(|(pattern, _)| directory.join(&expand(&pattern)[0]).symlink_metadata().is_ok())
 }
 
 /// The plugin as a sealed in-memory file, which stays open across `exec`.
@@ -79,10 +80,20 @@ fn entries() -> impl Iterator<Item = (String, Entry)> {
     })
 }
 
+fn expand(pattern: &str) -> Vec<String> {
+    if pattern.contains("{gid}") {
+        (0..GID_TABLE_LEN).map(|index| pattern.replace("{gid}", &index.to_string())).collect()
+    } else if pattern.contains("{counter}") {
+        COUNTER_NAMES.iter().map(|name| pattern.replace("{counter}", name)).collect()
+    } else {
+        vec![pattern.into()]
+    }
+}
+
 fn write_tree(root: &Path) -> io::Result<()> {
     for (pattern, entry) in entries() {
-        for index in 0..if pattern.contains("{gid}") { GID_TABLE_LEN } else { 1 } {
-            let path = root.join(pattern.replace("{gid}", &index.to_string()));
+        for name in expand(&pattern) {
+            let path = root.join(name);
             fs::create_dir_all(path.parent().unwrap_or(root))?;
             match entry {
                 Entry::File(text) => fs::write(path, format!("{text}\n"))?,
