@@ -82,7 +82,7 @@ fn counters_show_the_traffic_of_live_processes() {
     let mut server = bed.server.run(endless).spawn();
     server.await_tcp_port(18515);
     let _client = bed.client.run(endless).arg("127.0.0.1").spawn();
-    server.await_until("traffic in the counters", |_| matches!(read()[..], [1.., 1024.., 0]));
+    server.await_until("traffic in the counters", |_| matches!(read()[..], [(1..), (1024..), 0]));
 }
 
 #[test]
