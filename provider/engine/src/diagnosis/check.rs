@@ -156,12 +156,12 @@ pub fn deregistering(core: &mut Core, key: u32) {
             Receives::Shared { srq, .. } => &core.resources.srqs[*srq].queue,
         };
         let user = match sends.any(|sge| sge.key == key) {
-            true => "send request whose completion has not been polled",
-            false if receives.uses_key(key) => "posted receive",
+            true => "a send request whose completion has not been polled",
+            false if receives.uses_key(key) => "a posted receive",
             false => continue,
         };
         core.observer.misuse(format_args!(
-            "the region with lkey {key:#010x} was deregistered while QP {} has a {user} that uses it; wait for the \
+            "the region with lkey {key:#010x} was deregistered while QP {} uses it in {user}; wait for the \
              completion, or destroy the QP first",
             qp.home.qpn
         ));

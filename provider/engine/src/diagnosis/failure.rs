@@ -41,7 +41,9 @@ pub fn summary(qp: &QueuePair) -> Option<String> {
 fn sentence(qp: &QpReport, summary: &str, cause: &str) -> String {
     let QpReport { service, qpn, state, .. } = qp;
     let flushed = if *state == State::Sqe { "sends" } else { "requests" };
-    format!("{service} QP {qpn}: {summary}{cause}. This first error flushes its other {flushed} (IBV_WC_WR_FLUSH_ERR)")
+    format!(
+        "{service} QP {qpn}: {summary}{cause}. After this first error, its other {flushed} end in IBV_WC_WR_FLUSH_ERR"
+    )
 }
 
 /// For a failure that needs no word from the peer.
@@ -59,6 +61,13 @@ pub struct Story {
     /// What this process knows of why packets did not arrive.
     obstacle: Option<String>,
     peer_is_here: bool,
+    is_over_udp: bool,
+}
+
+enum Cause {
+    Known(String),
+    /// Completes "Check ...".
+    Suspected(String),
 }
 
 impl Story {
@@ -81,7 +90,13 @@ impl Story {
             _ => None,
         };
         let peer_is_here = outlets.port.is_local(peer.envelope.destination);
-        Some(Box::new(Story { own: QpReport::of(qp, 0), failure, obstacle, peer_is_here }))
+        Some(Box::new(Story {
+            own: QpReport::of(qp, 0),
+            failure,
+            obstacle,
+            peer_is_here,
+            is_over_udp: route == Some(Route::Udp),
+        }))
     }
 
     #[cold]
@@ -93,49 +108,60 @@ impl Story {
             Failure::Send { error, .. } => self.cause(device, error),
             _ => None,
         };
-        let cause = cause.map_or(String::new(), |cause| format!(": {cause}"));
+        let cause = match cause {
+            Some(Cause::Known(cause)) => format!(". Cause: {cause}"),
+            Some(Cause::Suspected(checks)) => format!(". Check {checks}"),
+            None => String::new(),
+        };
         device.explain(sentence(&self.own, self.own.failure.as_deref().unwrap_or_default(), &cause));
     }
 
-    fn cause(&self, device: &'static Device, error: SendError) -> Option<String> {
+    fn cause(&self, device: &'static Device, error: SendError) -> Option<Cause> {
         let own = &self.own;
-        let peer = || self.ask_peer(device);
-        let mtus = |peer: &QpReport| format!("path_mtu is {} here and {} there, but must be equal", own.mtu, peer.mtu);
+        let peer = || self.ask_peer(device).flatten();
+        let mtus = |peer: &QpReport| {
+            Cause::Known(format!("path_mtu is {} here and {} there, but must be equal", own.mtu, peer.mtu))
+        };
+        let suspect = |checks: &str| Cause::Suspected(checks.into());
         Some(match error {
-            SendError::RetryExceeded => self.obstacle.clone().unwrap_or_else(|| match peer() {
-                None if let Some(expected) = device.lock().core.observer.peers_psns.remove(&own.qpn) => {
-                    psn_mismatch(own, expected)
-                }
-                Some(Some(peer)) => why_silent(own, &peer),
-                Some(None) => "no such QP exists in the process that owns that number".into(),
-                None if self.peer_is_here => "its process has gone or is stopped".into(),
-                None => {
-                    "check that its QP is in RTR with an rq_psn equal to this sq_psn, that it has `--netdev` if it \
-                         is softverbs, and that UDP port 4791 is open both ways"
-                        .into()
-                }
-            }),
+            SendError::RetryExceeded => self.cause_of_silence(device),
             SendError::RnrRetryExceeded => {
-                "post receives there before sending, or raise rnr_retry (7 waits for ever)".into()
+                suspect("that it posts receives before this QP sends, or raise rnr_retry (7 waits for ever)")
             }
-            SendError::Refused(nak) => match peer().flatten() {
+            SendError::Refused(nak) => match peer() {
                 Some(peer) if nak == Nak::InvalidRequest && peer.mtu != own.mtu => mtus(&peer),
-                Some(QpReport { failure: Some(failure), .. }) => format!("it {failure}"),
-                _ if nak == Nak::RemoteAccess => {
-                    "check the rkey, and the range and rights that it was registered with".into()
-                }
-                _ if nak == Nak::RemoteOperation => "check the lkey and range of the receive that it posted".into(),
-                _ => format!(
-                    "check that its path_mtu is {} too, that its receive is large enough, and its qp_access_flags and \
+                Some(QpReport { violation: Some(violation), .. }) => Cause::Known(violation),
+                _ if nak == Nak::RemoteAccess => suspect("the rkey, and the range and rights it was registered with"),
+                _ if nak == Nak::RemoteOperation => suspect("the lkey and range of the receive that it posted"),
+                _ => Cause::Suspected(format!(
+                    "that its path_mtu is {} too, that its receive is large enough, and its qp_access_flags and \
                      max_dest_rd_atomic",
                     own.mtu
-                ),
+                )),
             },
-            SendError::BadResponse { .. } => match peer().flatten().filter(|peer| peer.mtu != own.mtu) {
+            SendError::BadResponse { .. } => match peer().filter(|peer| peer.mtu != own.mtu) {
                 Some(peer) => mtus(&peer),
-                None => format!("check that its path_mtu is {} too", own.mtu),
+                None => Cause::Suspected(format!("that its path_mtu is {} too", own.mtu)),
             },
             _ => return None,
+        })
+    }
+
+    fn cause_of_silence(&self, device: &'static Device) -> Cause {
+        let expected_psn = device.lock().core.observer.peers_psns.remove(&self.own.qpn);
+        if let Some(obstacle) = &self.obstacle {
+            return Cause::Known(obstacle.clone());
+        }
+        Cause::Known(match (self.ask_peer(device), expected_psn) {
+            (Some(Some(peer)), _) => self.why_silent(&peer),
+            (Some(None), _) => "no such QP exists in the process that owns that number".into(),
+            (None, Some(expected)) => psn_mismatch(&self.own, expected),
+            (None, None) if self.peer_is_here => "its process has gone or is stopped".into(),
+            (None, None) => {
+                let checks = "that its QP is in RTR with an rq_psn equal to this sq_psn, that it has `--netdev` if it \
+                              is softverbs, and that UDP port 4791 is open both ways";
+                return Cause::Suspected(checks.into());
+            }
         })
     }
 
@@ -149,6 +175,39 @@ impl Story {
         }
         inspect::ask_about(&client, qpn)
     }
+
+    fn why_silent(&self, peer: &QpReport) -> String {
+        let own = &self.own;
+        match peer.peer {
+            _ if peer.port_is_down => "its port was taken down with `softverbs inject`".into(),
+            _ if peer.service != own.service => format!("that is a {} QP", peer.service),
+            _ if matches!(peer.state, State::Reset | State::Init) => {
+                format!("it is in {} and not yet in RTR; send only once the peer says that it is ready", peer.state)
+            }
+            _ if peer.state == State::Error && peer.qpn != own.qpn => match &peer.failure {
+                Some(failure) => format!("it is in ERROR: {failure}"),
+                None => "its program moved it to ERROR".into(),
+            },
+            Some(theirs) if theirs.qpn != own.qpn => format!("its dest_qp_num is {}, not this QP", theirs.qpn),
+            Some(theirs) if Some(theirs.address) != own.address => format!(
+                "it expects packets from {}, but this QP's sgid_index gives {}; tell the peer the GID at that index",
+                theirs.address,
+                own.address.unwrap_or_default()
+            ),
+            _ if peer.first_receive_psn != own.first_send_psn => psn_mismatch(own, peer.first_receive_psn),
+            _ if peer.address != own.peer.map(|ours| ours.address) => format!(
+                "it answers from {}, the GID at its sgid_index, which is not the dgid given here",
+                peer.address.unwrap_or_default()
+            ),
+            _ if peer.counters.dropped != 0 => {
+                "it was not yet in RTR, or packets were lost, until the retries had run out".into()
+            }
+            _ if self.is_over_udp && peer.counters.received_packets == 0 => {
+                "no packet has reached it; see whether a firewall drops UDP port 4791".into()
+            }
+            _ => "it is connected to this QP, so packets were lost; raise retry_cnt or timeout".into(),
+        }
+    }
 }
 
 fn psn_mismatch(own: &QpReport, expected: Psn) -> String {
@@ -156,33 +215,4 @@ fn psn_mismatch(own: &QpReport, expected: Psn) -> String {
         "PSN mismatch: its rq_psn is {expected}, but this QP's sq_psn is {}; they must be equal",
         own.first_send_psn
     )
-}
-
-fn why_silent(own: &QpReport, peer: &QpReport) -> String {
-    match peer.peer {
-        _ if peer.port_is_down => "its port was taken down with `softverbs inject`".into(),
-        _ if peer.service != own.service => format!("that is a {} QP", peer.service),
-        _ if matches!(peer.state, State::Reset | State::Init) => {
-            format!("it is in {} and not yet in RTR; send only once the peer says that it is ready", peer.state)
-        }
-        _ if peer.state == State::Error => match &peer.failure {
-            Some(failure) => format!("it is in ERROR: {failure}"),
-            None => "its program moved it to ERROR".into(),
-        },
-        Some(theirs) if theirs.qpn != own.qpn => format!("its dest_qp_num is {}, not this QP", theirs.qpn),
-        Some(theirs) if Some(theirs.address) != own.address => format!(
-            "it expects packets from {}, but this QP's sgid_index gives {}; tell the peer the GID at that index",
-            theirs.address,
-            own.address.unwrap_or_default()
-        ),
-        _ if peer.first_receive_psn != own.first_send_psn => psn_mismatch(own, peer.first_receive_psn),
-        _ if peer.address != own.peer.map(|ours| ours.address) => format!(
-            "it answers from {}, the GID at its sgid_index, which is not the dgid given here",
-            peer.address.unwrap_or_default()
-        ),
-        _ if peer.counters.dropped != 0 => {
-            "it was not yet in RTR, or packets were lost, until the retries had run out".into()
-        }
-        _ => "it is connected to this QP, so packets were lost; raise retry_cnt or timeout".into(),
-    }
 }

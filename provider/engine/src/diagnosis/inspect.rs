@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use softverbs_host::Block;
 use softverbs_host::client::Client;
-use softverbs_transport::qp::{QpEvent, State};
+use softverbs_transport::qp::{Failure, QpEvent, State};
 use softverbs_wire::{Gid, Psn, QKey, Qpn, Service};
 
 pub use super::counters::QpCounters;
@@ -68,6 +68,8 @@ pub struct QpReport {
     pub counters: QpCounters,
     /// The first error, if one stopped it.
     pub failure: Option<String>,
+    /// What was wrong with the peer's request, if that was the error.
+    pub(crate) violation: Option<String>,
     pub(crate) port_is_down: bool,
 }
 
@@ -90,6 +92,10 @@ impl QpReport {
             posted_receives,
             counters: qp.counters,
             failure: failure::summary(qp),
+            violation: match transport.failure() {
+                Some(Failure::Receive(violation)) => Some(violation.to_string()),
+                _ => None,
+            },
             port_is_down: false,
         }
     }
