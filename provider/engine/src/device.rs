@@ -40,6 +40,8 @@ pub(crate) struct Pulse {
     pub activity: AtomicU64,
     /// Since the program last asked for an event or lost its lease.
     pub empty_polls: AtomicU32,
+    /// The futex on which pollers nap.
+    pub alarm: AtomicU32,
 }
 
 impl Pulse {
@@ -55,7 +57,7 @@ impl Pulse {
 
     #[inline]
     pub fn count_empty_poll(&self) -> u32 {
-        let count = self.empty_polls.load(Relaxed).saturating_add(1);
+        let count = self.empty_polls.load(Relaxed).wrapping_add(1);
         self.empty_polls.store(count, Relaxed);
         count
     }
@@ -275,6 +277,7 @@ impl Drop for Locked<'_> {
         if !core.resources.to_notify.is_empty() {
             core.resources.notify();
         }
+        core.end_naps(&self.device.pulse);
         if let Some(attachment) = attachment {
             attachment.brief_thread(core, &self.device.pulse);
         }

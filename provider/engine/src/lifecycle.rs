@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::sync::{MutexGuard, PoisonError};
+use std::sync::{MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -105,10 +105,19 @@ unsafe extern "C" {
 }
 
 pub fn register_handlers() {
-    // SAFETY: the handlers are functions of this library, which is never unloaded.
-    unsafe {
-        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
-        on_exit(at_exit, std::ptr::null_mut());
+    Device::prepare_for_forks();
+    // SAFETY: the handler is a function of this library, which is never unloaded.
+    unsafe { on_exit(at_exit, std::ptr::null_mut()) };
+}
+
+impl Device {
+    /// Call it as early as possible: a fork handler that the program registers before this one must call no verb.
+    pub fn prepare_for_forks() {
+        static REGISTERED: Once = Once::new();
+        // SAFETY: the handlers are functions of this library, which is never unloaded.
+        REGISTERED.call_once(|| unsafe {
+            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+        });
     }
 }
 

@@ -9,7 +9,7 @@ use crate::clock;
 use crate::device::Core;
 use crate::diagnosis::counters::Counter;
 use crate::diagnosis::taps::Stream;
-use crate::link::Incoming;
+use crate::link::{Incoming, Via};
 use crate::objects::{QueuePair, Resources};
 
 /// UC and UD have no flow control, and a link is far faster than a program. So once a QP has shown this many packets
@@ -98,15 +98,20 @@ impl Core {
 #[inline]
 fn should_wait(qp: &mut QueuePair, resources: &Resources, incoming: &Incoming) -> bool {
     let opcode = incoming.packet.header.bth.opcode;
+    let cq = qp.home.receive_cq;
+    let is_caught_up = || resources.cqs[cq].len() == 0;
     if qp.posted_receives(resources) != 0 {
-        qp.standing.starved_since = None;
+        // A ring only makes its one writer wait. A socket serves all peers, so there a program that stays behind loses.
+        if incoming.via == Via::Ring || is_caught_up() {
+            qp.standing.starved_since = None;
+        }
         return false;
     }
     let needs_receive = opcode.operation() == Operation::Send || opcode.parts().contains(Parts::IMMEDIATE);
     needs_receive
         && qp.counters.received_packets >= STREAM_FROM
         && qp.transport.state() != State::Error
-        && resources.cqs[qp.home.receive_cq].len() != 0
+        && !is_caught_up()
         && clock::now() - *qp.standing.starved_since.get_or_insert_with(clock::now) < STARVED_AT_MOST
 }
 

@@ -1,5 +1,5 @@
-//! What the device has learnt about the program. Three shortcuts rely on a guess about its next call. A wrong guess
-//! costs one tick of the progress thread and never correctness, and switches that shortcut off for a while.
+//! What the device has learnt about the program. Shortcuts rely on guesses about what comes next. A wrong guess
+//! costs a little time and never correctness, and switches that shortcut off for a while.
 
 use std::time::Duration;
 
@@ -23,14 +23,9 @@ impl Guess {
     }
 
     pub fn fail(&mut self, now: Time) {
-        let is_repeat = now - self.until < self.penalty;
+        let is_repeat = now - self.until < self.penalty * 4;
         self.penalty = if is_repeat { (self.penalty * 2).min(Self::MOST_PENALTY) } else { Self::LEAST_PENALTY };
         (self.is_suspended, self.until) = (true, now + self.penalty);
-    }
-
-    #[inline]
-    pub fn review(&mut self, now: Time) {
-        self.is_suspended &= now < self.until;
     }
 }
 
@@ -40,6 +35,14 @@ pub struct Habits {
     pub pumps: u64,
     /// Pumps in a row that found nothing.
     pub idle_pumps: u32,
+    /// When a poll last read the clock, unless it has rested since.
+    pub last_look: Option<Time>,
+    /// Whoever gets the core from us gives it back soon.
+    pub yield_is_cheap: Guess,
+    /// While a poller sleeps: what it has seen.
+    pub nap: Option<u64>,
+    /// A thread that waits for a completion event will not wait long.
+    pub event_comes_soon: Guess,
 
     /// A burst of posts ends in a poll, so its small sends can leave together.
     pub polls_after_burst: Guess,
@@ -60,4 +63,11 @@ pub struct Habits {
 impl Habits {
     /// How many waits in a row may be in vain.
     pub const LINGER_TRIES: u8 = 3;
+
+    pub fn review(&mut self, now: Time) {
+        let Habits { polls_after_burst, answers_again, yield_is_cheap, event_comes_soon, .. } = self;
+        for guess in [polls_after_burst, answers_again, yield_is_cheap, event_comes_soon] {
+            guess.is_suspended &= now < guess.until;
+        }
+    }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use softverbs_wire::Qpn;
 
+use super::waiting::{REST_AFTER, spin_once};
 use super::{Attachment, Habits, Pumper};
 use crate::clock;
 use crate::device::{Core, Pulse};
@@ -13,9 +14,6 @@ use crate::device::{Core, Pulse};
 pub const LEASE_AFTER: u32 = 24;
 /// The clock is read at every this many pumps.
 const PUMPS_PER_CLOCK: u64 = 8;
-/// After this many pumps that found nothing, others get a chance at the core: the peer may be waiting for it.
-const YIELD_AFTER: u32 = 48;
-const YIELD_EVERY: u32 = 8;
 /// Posts without a poll that make a burst, and the most that a batch then holds.
 const BURST_FROM: u32 = 4;
 const BATCH_REQUESTS: u32 = 32;
@@ -23,45 +21,41 @@ const BATCH_BYTES: u32 = 56 * 1024;
 const LINGER: Duration = Duration::from_micros(100);
 
 impl Attachment {
-    /// For a poll that found its CQ empty. Returns whether the caller should yield once it has unlocked.
+    /// For a poll that found its CQ empty. Returns whether the caller should rest.
     #[inline]
     pub fn poll(&mut self, core: &mut Core, pulse: &Pulse) -> bool {
-        if !pulse.is_leased.load(Relaxed) && pulse.count_empty_poll() >= LEASE_AFTER {
-            self.grant_lease(pulse);
-        }
+        self.count_empty_poll(pulse);
         core.habits.pumps += 1;
         core.habits.posts_since_pump = 0;
         // Only a lease has the thread look after a held ACK.
         let moved = self.pump(core, if pulse.is_leased.load(Relaxed) { Pumper::Program } else { Pumper::Device });
         pulse.count_activity(1 + moved);
-        if moved > 8 || core.habits.pumps.is_multiple_of(PUMPS_PER_CLOCK) && core.schedule.held_acks.is_empty() {
-            self.run_timers(core, clock::now());
-        }
         // A look at a socket takes as long as several at rings.
         let weight = if self.outlets.trains.is_some() { 2 } else { 1 };
-        let idle = &mut core.habits.idle_pumps;
-        *idle = if moved == 0 { idle.wrapping_add(weight) } else { 0 };
-        *idle >= YIELD_AFTER && idle.is_multiple_of(YIELD_EVERY)
+        core.habits.idle_pumps = if moved == 0 { core.habits.idle_pumps.saturating_add(weight) } else { 0 };
+        if moved <= 8 && !core.habits.pumps.is_multiple_of(PUMPS_PER_CLOCK) || !core.schedule.held_acks.is_empty() {
+            return false;
+        }
+        let now = clock::now();
+        self.run_timers(core, now);
+        core.is_spinning(now)
     }
 
     /// Before the completion of a program's only outstanding WRITE is handed over: see [`Habits::lingers`].
     #[cold]
     pub fn linger(&mut self, core: &mut Core, pulse: &Pulse) {
         let mut deadline = clock::now() + LINGER;
-        let mut idle = 0u32;
+        let mut rounds = 0u32;
         while core.habits.awaits_write && !pulse.is_contended() {
-            let moved = self.pump(core, Pumper::Program);
-            pulse.count_activity(1 + moved);
-            idle += 1;
-            if moved != 0 {
-                // A long WRITE is arriving, or other traffic is: the second must not keep the caller for ever.
-                deadline = deadline + Duration::from_micros(moved.into()) / 2;
-            } else if idle.is_multiple_of(YIELD_EVERY) && idle >= YIELD_AFTER {
-                rustix::thread::sched_yield();
-            }
-            if idle.is_multiple_of(4) && clock::now() >= deadline || idle > 1 << 14 {
+            if spin_once(self, core, pulse, &mut deadline) >= deadline && core.habits.awaits_write {
                 (core.habits.lingers, core.habits.awaits_write) = (core.habits.lingers - 1, false);
                 return;
+            }
+            // These count as empty polls, or a quick exchange would never earn its lease.
+            self.count_empty_poll(pulse);
+            rounds += 1;
+            if rounds >= REST_AFTER && rounds.is_multiple_of(8) && core.habits.yield_is_cheap.holds() {
+                rustix::thread::sched_yield();
             }
         }
         core.habits.lingers = Habits::LINGER_TRIES;
@@ -88,7 +82,15 @@ impl Attachment {
             && qp.transport.state() == crate::State::Rts
             && pulse.is_leased.load(Relaxed);
         if !waits {
-            pulse.count_activity(self.transmit(core));
+            // This renews no lease, since it receives nothing.
+            self.transmit(core);
+        }
+    }
+
+    #[inline]
+    fn count_empty_poll(&mut self, pulse: &Pulse) {
+        if !pulse.is_leased.load(Relaxed) && pulse.count_empty_poll() >= LEASE_AFTER {
+            self.grant_lease(pulse);
         }
     }
 

@@ -94,8 +94,13 @@ impl Attachment {
                 let Some(qpn) = core.schedule.gates[index].1.pop_front() else { break };
                 let (sent, stop) = self.serve(core, qpn, Turn::Admitted);
                 moved += sent;
-                if stop == Some(Stop::At(core.schedule.gates[index].0)) {
-                    break;
+                let (gate, waiting) = &mut core.schedule.gates[index];
+                if stop == Some(Stop::At(*gate)) {
+                    if !self.outlets.has_stalled(*gate) {
+                        break;
+                    }
+                    // Unreliable QPs behind this one wait no longer.
+                    waiting.rotate_left(1);
                 }
             }
         }

@@ -35,8 +35,7 @@ impl Attachment {
     fn tick(&mut self, core: &mut Core, now: Time) {
         let Core { qps, resources, schedule, observer, habits, .. } = core;
         schedule.last_tick = now;
-        habits.polls_after_burst.review(now);
-        habits.answers_again.review(now);
+        habits.review(now);
         observer.explainer.say_overdue(now);
         if !std::mem::take(&mut schedule.is_touched) && schedule.deadline.is_none_or(|deadline| now < deadline) {
             return;
@@ -65,14 +64,19 @@ impl Attachment {
             schedule.gates.retain(|(_, waiting)| !waiting.is_empty());
             schedule.windows.retain(|_, used| *used != 0);
         }
-        if !schedule.ready.is_empty() {
-            self.transmit(core);
+        // QPs that still cannot send have no new timer to start.
+        if !schedule.ready.is_empty() && self.transmit(core) == 0 {
+            core.schedule.is_touched = false;
         }
     }
 
     fn link_state(&mut self, qp: &QueuePair, has_faults: bool) -> LinkState {
         if qp.transport.service() != Service::Rc || !qp.transport.needs_tick() {
             return LinkState::Lossless;
+        }
+        // Its answer may lie behind the packet that waits.
+        if self.inbox.is_deferring {
+            return LinkState::Unread;
         }
         match self.outlets.route(qp.transport.peer()) {
             Route::Ring(block) => self.outlets.neighbours.ring(block).map_or(LinkState::Lossless, |ring| {

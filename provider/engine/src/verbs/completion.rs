@@ -50,6 +50,11 @@ impl Context {
         self.device.lock().core.resources.channels.remove(self.id, channel).map(drop)
     }
 
+    /// Before a read of the channel's descriptor. If that would block, this first looks for the event for a moment.
+    pub fn anticipate_cq_event(self, channel: Channel) {
+        self.device.anticipate(channel);
+    }
+
     /// After a read of the channel's descriptor: the tag of the CQ that has an event.
     pub fn take_cq_event(self, channel: Channel) -> Option<u64> {
         let resources = &mut self.device.lock().core.resources;
@@ -138,18 +143,19 @@ impl Context {
         }
         let Some(mut state) = (!pulse.is_contended()).then(|| self.device.try_lock()).flatten() else {
             // Whoever has the lock is doing the work, and may need this core for it.
-            pulse.count_empty_poll();
-            rustix::thread::sched_yield();
+            if pulse.count_empty_poll().is_multiple_of(32) {
+                rustix::thread::sched_yield();
+            }
+            std::hint::spin_loop();
             return 0;
         };
         let (core, Some(attachment)) = state.parts() else { return 0 };
-        let should_yield = attachment.poll(core, pulse);
+        let should_rest = attachment.poll(core, pulse);
         if cq.has_entries.load(Relaxed) {
             return self.hand_over(state, cq.handle, most, sink);
         }
-        drop(state);
-        if should_yield {
-            rustix::thread::sched_yield();
+        if should_rest {
+            self.device.rest(state);
         }
         0
     }
