@@ -23,7 +23,7 @@ static struct ibv_cq *create_small_cq(void)
 }
 
 /* Each is its own peer, and has carried a message. */
-static void create_idle_qps(unsigned long count)
+static void create_looped_qps(unsigned long count)
 {
 	struct ibv_cq *cq = create_small_cq();
 	while (count--) {
@@ -34,10 +34,21 @@ static void create_idle_qps(unsigned long count)
 	}
 }
 
+/* The QPs lead to the other program, and each has carried a message. */
 void create_idle_objects(const struct options *options)
 {
 	static char memory[64];
-	create_idle_qps(options->idle_qps);
+	struct ibv_cq *cq = create_small_cq();
+	struct ibv_qp **qps = must_get(calloc(options->idle_qps + 1, sizeof(*qps)));
+	for (unsigned index = 0; index < options->idle_qps; index++) {
+		struct card remote = exchange(card_of(qps[index] = create_small_qp(cq), NULL));
+		bring_up(qps[index], &remote, 0);
+	}
+	rendezvous();
+	for (struct ibv_qp **qp = qps; *qp && options->address; qp++)
+		greet(*qp);
+	rendezvous();
+	free(qps);
 	for (unsigned made = 0; made < options->idle_mrs; made++)
 		must_get(ibv_reg_mr(shared_pd(), memory, sizeof(memory), IBV_ACCESS_LOCAL_WRITE));
 }
@@ -138,9 +149,9 @@ void run_idle(const struct options *options)
 void run_qp_memory(const struct options *options)
 {
 	/* Rings are shared memory and so not counted: they belong to no QP. */
-	create_idle_qps(1);
+	create_looped_qps(1);
 	long before = sum_of("/proc/self/smaps_rollup", "Anonymous:");
-	create_idle_qps(options->count);
+	create_looped_qps(options->count);
 	printf("kib=%g\n", (double)(sum_of("/proc/self/smaps_rollup", "Anonymous:") - before) / options->count);
 }
 

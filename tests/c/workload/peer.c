@@ -46,7 +46,7 @@ struct card card_of(struct ibv_qp *qp, const struct ibv_mr *target)
 	return card;
 }
 
-static struct card exchange(struct card own)
+struct card exchange(struct card own)
 {
 	struct card remote;
 	say("%llx %llx %x %x %" PRIx64, own.gid.global.subnet_prefix, own.gid.global.interface_id, own.qpn, own.rkey,

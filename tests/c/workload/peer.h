@@ -42,6 +42,8 @@ void rendezvous(void);
 
 void *map_resident(size_t length);
 struct card card_of(struct ibv_qp *qp, const struct ibv_mr *target);
+/* Returns what the other program gave. */
+struct card exchange(struct card own);
 void bring_up(struct ibv_qp *qp, const struct card *remote, int extra_access);
 /* An RC QP with the shortest queues. */
 struct ibv_qp *create_small_qp(struct ibv_cq *cq);

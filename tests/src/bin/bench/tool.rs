@@ -122,7 +122,10 @@ impl Run<'_> {
 
     fn perftest(&self, command: &str, size: u64) -> Sample {
         let qps = command.split_once("-q ").and_then(|(_, count)| count.parse().ok()).unwrap_or(1);
-        let mut command = format!("{command} -F -n {}", (self.count / qps).clamp(5, 100_000_000));
+        let count = (self.count / qps).clamp(5, 100_000_000);
+        // It counts completions by the hundred, and with several QPs can wait for ever if the last hundred is short.
+        let count = if count > 100 { count.next_multiple_of(100) } else { count };
+        let mut command = format!("{command} -F -n {count}");
         if !command.starts_with("ib_atomic") {
             command += &format!(" -s {size}");
         }
