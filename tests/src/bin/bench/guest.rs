@@ -54,7 +54,7 @@ pub fn measure(only: &[String], effort: Effort, cases: usize) -> (Vec<Line>, Str
     let binary = env::var("SOFTVERBS_TEST_BINARY").expect("run this as tests/bench, which builds softverbs");
     let mut vm = Command::new(repository().join("tests/rxe/vm"));
     // Only a guest whose kernel has hung takes this long: it ends each program that does.
-    let limit = 60.0 + cases as f64 * f64::from(effort.repetitions) * (10.0 + 8.0 * effort.seconds);
+    let limit = 180.0 + cases as f64 * f64::from(effort.repetitions) * (10.0 + 8.0 * effort.seconds);
     vm.args(["timeout", "--foreground", &limit.to_string()]);
     vm.arg(repository().join("tests/rxe/guest")).args(["env", &format!("SOFTVERBS_TEST_BINARY={binary}")]);
     vm.arg(env::current_exe().expect("the running executable has a path")).args(["rxe", "--in-guest"]);
@@ -72,6 +72,9 @@ pub fn measure(only: &[String], effort: Effort, cases: usize) -> (Vec<Line>, Str
             lines.extend(Line::parse(&text));
         }
     }
-    vm.wait().expect("it is our child");
+    let status = vm.wait().expect("it is our child");
+    if lines.len() < cases {
+        eprintln!("    the guest ended or hung after {} of {cases} cases ({status})", lines.len());
+    }
     (lines, caption)
 }
