@@ -17,6 +17,7 @@ mod build;
 mod counters;
 pub mod driver;
 mod host;
+pub mod middleware;
 mod namespace;
 mod program;
 mod scratch;
