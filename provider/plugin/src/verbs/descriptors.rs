@@ -31,30 +31,20 @@ pub enum Descriptor {
     Channel(Channel),
 }
 
-#[derive(Clone, Copy)]
-pub struct Entry {
-    descriptor: Descriptor,
-    context: Context,
-    /// The context's `async_fd`, which tells contexts apart.
-    owner: RawFd,
-}
-
 /// Nothing calls the engine while it holds this.
-pub static DESCRIPTORS: Lock<BTreeMap<RawFd, Entry>> = Lock::new(BTreeMap::new());
+pub static DESCRIPTORS: Lock<BTreeMap<RawFd, (Context, Descriptor)>> = Lock::new(BTreeMap::new());
 
 pub fn add(fd: RawFd, context: Context, descriptor: Descriptor) {
-    let entry = Entry { descriptor, context, owner: context.async_fd() };
-    DESCRIPTORS.with(|all| all.insert(fd, entry));
+    DESCRIPTORS.with(|all| all.insert(fd, (context, descriptor)));
 }
 
 pub fn forget_context(context: Context) {
-    let owner = context.async_fd();
-    DESCRIPTORS.with(|all| all.retain(|_, entry| entry.owner != owner));
+    DESCRIPTORS.with(|all| all.retain(|_, (owner, _)| *owner != context));
 }
 
 /// One of the contexts that this process has open.
 pub fn any_context() -> Option<Context> {
-    DESCRIPTORS.with(|all| all.values().next().map(|entry| entry.context))
+    DESCRIPTORS.with(|all| all.values().next().map(|&(context, _)| context))
 }
 
 pub fn channel(fd: RawFd) -> Option<Channel> {
@@ -62,7 +52,7 @@ pub fn channel(fd: RawFd) -> Option<Channel> {
 }
 
 fn find(fd: RawFd) -> Option<(Context, Descriptor)> {
-    DESCRIPTORS.with(|all| all.get(&fd).map(|entry| (entry.context, entry.descriptor)))
+    DESCRIPTORS.with(|all| all.get(&fd).copied())
 }
 
 mod cancellable {
@@ -117,7 +107,7 @@ unsafe fn deliver<T>(fd: c_int, buffer: *mut c_void, len: usize, take: impl Fn()
 
 unsafe extern "C-unwind" fn close(fd: c_int) -> c_int {
     match DESCRIPTORS.with(|all| all.remove(&fd)) {
-        Some(Entry { context, descriptor: Descriptor::Channel(channel), .. }) => guard(-1, || {
+        Some((context, Descriptor::Channel(channel))) => guard(-1, || {
             tracing::debug!(target: "verbs", "ibv_destroy_comp_channel(fd={fd})");
             context.destroy_channel(channel).map_or(-1, |()| 0)
         }),

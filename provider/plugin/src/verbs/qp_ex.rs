@@ -61,7 +61,9 @@ impl Batch {
             return Err(Refusal::TooManySges { asked: sges.len(), granted: self.caps.max_send_sge }.into());
         }
         let start = self.sges.len();
-        self.newest()?.data = start..start + sges.len();
+        let newest = self.newest()?;
+        newest.request.flags -= SendFlags::INLINE;
+        newest.data = start..start + sges.len();
         self.sges.extend_from_slice(sges);
         Ok(())
     }
