@@ -26,6 +26,7 @@ static CONSTRUCTOR: extern "C" fn() = on_load;
 extern "C" fn on_load() {
     boundary::guard((), || {
         survive_fork();
+        softverbs_engine::Device::prepare_for_forks();
         sysfs::on_load();
         rdma_core::attach();
     });

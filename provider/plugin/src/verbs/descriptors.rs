@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use softverbs_engine::{Channel, Context};
 
 use super::{events, ioctl};
-use crate::boundary::{guard, set_errno};
+use crate::boundary::{guard, guard_data_path, set_errno};
 use crate::imports::Redirect;
 use crate::lock::Lock;
 use crate::{event_fd, sysfs};
@@ -82,6 +82,7 @@ unsafe extern "C-unwind" fn read(fd: c_int, buffer: *mut c_void, len: usize) -> 
         match find(fd) {
             Some((context, Descriptor::AsyncEvents)) => deliver(fd, buffer, len, || events::take_async(context)),
             Some((context, Descriptor::Channel(channel))) => {
+                guard_data_path((), || context.anticipate_cq_event(channel));
                 deliver(fd, buffer, len, || events::take_completion(context, channel))
             }
             _ => event_fd::read(fd, buffer, len),
