@@ -41,8 +41,9 @@ pub struct Explainer {
 
 /// One write with no lock, so that lines of several threads and processes stay whole.
 pub fn print(text: &impl Display) {
+    let line = format!("softverbs: {text}\n");
     // There is nowhere to report a failure to write to stderr.
-    let _ = rustix::io::write(rustix::stdio::stderr(), format!("softverbs: {text}\n").as_bytes());
+    let _ = rustix::io::retry_on_intr(|| rustix::io::write(rustix::stdio::stderr(), line.as_bytes()));
 }
 
 /// Texts that differ only in their numbers and addresses have the same cause.

@@ -82,7 +82,9 @@ impl Story {
         let obstacle = match route {
             Some(Route::Nowhere(Unreachable::NoRing)) => outlets.neighbours.trouble.as_ref().map(ToString::to_string),
             Some(Route::Nowhere(why)) => Some(why.to_string()),
-            Some(Route::Udp) if !attachment.link_is_up => Some("the interface is down".into()),
+            Some(Route::Udp) if !attachment.link_is_up => {
+                outlets.port.netdev.as_ref().map(|netdev| format!("this host's interface {} is down", netdev.name))
+            }
             Some(Route::Udp) => {
                 let error = outlets.trains.as_ref().and_then(|trains| trains.last_error);
                 error.map(|errno| format!("the kernel would not send some packets: {errno}"))
@@ -149,6 +151,8 @@ impl Story {
 
     fn cause_of_silence(&self, device: &'static Device) -> Cause {
         let expected_psn = device.lock().core.observer.peers_psns.remove(&self.own.qpn);
+        // One good answer shows that the stray ones were only late.
+        let expected_psn = expected_psn.filter(|_| self.own.counters.received_packets == self.own.counters.dropped);
         if let Some(obstacle) = &self.obstacle {
             return Cause::Known(obstacle.clone());
         }
