@@ -55,6 +55,18 @@ fn processes_share_a_file_in_which_each_packet_appears_once(layout: Layout) {
     assert_eq!(count_valid(&bed.client, "shared.pcap"), sent);
 }
 
+fn it_shows_how_rdma_cm_connects(layout: Layout) {
+    let bed = Testbed::new(layout);
+    let rping =
+        |role| bed.server.run(&format!("rping {role} -a {} -C 1", bed.server.address())).options("--pcap cm.pcap");
+    let mut server = rping("-s").spawn();
+    server.await_cm_listener();
+    rping("-c").succeed();
+    server.finish();
+    let packets = bed.client.softverbs("decode cm.pcap").succeed().stdout;
+    assert_mentions(&packets, &["CM REQ", "CM REP", "CM RTU", "RC_READ_RESPONSE_ONLY"]);
+}
+
 #[test]
 fn a_file_that_cannot_be_a_capture_is_refused_and_left_alone() {
     let bed = Testbed::new(Layout::Ring);
@@ -67,5 +79,5 @@ fn a_file_that_cannot_be_a_capture_is_refused_and_left_alone() {
     assert_eq!(fs::read_to_string(bed.client.home().join("notes")).unwrap(), "precious\n");
 }
 
-on_both_links!(it_is_complete_after_a_crash);
+on_both_links!(it_is_complete_after_a_crash, it_shows_how_rdma_cm_connects);
 on_every_layout!(processes_share_a_file_in_which_each_packet_appears_once);

@@ -84,6 +84,8 @@ fn cq_too_small(layout: Layout) {
 }
 
 fn unacknowledged_completion_event(layout: Layout) {
+    assert_found_only_by_check(layout, "", "arm; send; cq_event ack=0; poll", &["ends with 1", "ibv_ack_cq_events"]);
+
     let bed = Testbed::new(layout);
     let [checked, mut unchecked] = ["--check", ""].map(|options| {
         let mut puppet = Puppet::start(&bed.client, options).with_qp("");

@@ -74,6 +74,8 @@ fn it_says_what_to_fix() {
     assert_verdict(&doctor, "FAIL", "interfaces", &["eth9", NETDEV]);
 
     bed.client.admin(&format!("ip link set {NETDEV} down")).succeed();
+    bed.client.admin("ip link set lo down").succeed();
+    assert_verdict(&bed.client.softverbs("doctor").succeed(), "warn", "UDP port 4791", &["interface lo is down"]);
     let doctor = bed.client.softverbs(&format!("doctor --netdev {NETDEV}")).finish();
     assert_verdict(&doctor, "FAIL", "interfaces", &[&format!("ip link set {NETDEV} up")]);
 }

@@ -48,7 +48,7 @@ fn the_log_traces_verbs_with_their_arguments(layout: Layout) {
     let (address, qpn) = (field(&puppet.region, "address").to_owned(), puppet.qpn.clone());
     let log = puppet.finish().stderr;
     let calls = [["reg_mr", &address], ["create_cq", "256"], ["create_qp", "77"], ["post_send", &qpn]];
-    for parts in calls.into_iter().chain([["Write", &address[2..]], ["Success", "4321"]]) {
+    for parts in calls.into_iter().chain([["RDMA WRITE", &address], ["IBV_WC_SUCCESS", "4321"]]) {
         assert!(log.lines().any(|line| parts.iter().all(|part| line.contains(part))), "{parts:?} in {log}");
     }
     assert_eq!(log.lines().filter(|line| line.contains("modify_qp")).count(), 3);

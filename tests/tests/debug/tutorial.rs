@@ -59,6 +59,8 @@ fn check_finds_nothing_in_the_correct_examples(layout: Layout) {
     }
 
     assert_silent(&bed.client.run("rdma_write").options("--check").succeed());
+    let script = bed.client.install(repository().join("examples/pyverbs_send.py"));
+    assert_eq!(findings(&bed.client.run("/usr/bin/python3").arg(script).options("--check").succeed()), [""; 0]);
     let mut server = bed.server.run("cm_server 7471").options("--check").spawn();
     server.await_cm_listener();
     // The server never ends, but it has cleaned up after one client when it serves the next.
