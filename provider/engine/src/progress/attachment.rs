@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use softverbs_host::client::Client;
-use softverbs_host::interfaces::{PortView, Watcher};
+use softverbs_host::interfaces::{GidEntry, PortView, Watcher};
 
 use crate::device::Core;
 use crate::link::{Inbox, Outlets, Poller, Source};
@@ -22,7 +22,7 @@ pub struct Attachment {
     pub thread: Option<JoinHandle<()>>,
     /// The thread will not look again within a tick unless it is kicked.
     pub thread_is_parked: bool,
-    /// How much of one peer's socket buffer our RC QPs may fill.
+    /// How much of one peer's socket buffer our RC QPs may fill. Their probes may add a third to that.
     pub window_bytes: u32,
     /// Whether the interface is up, as the program was last told.
     pub link_is_up: bool,
@@ -43,7 +43,7 @@ impl Attachment {
             inbox.add_socket(None, receiver).map_err(failed)?;
         }
         Ok(Attachment {
-            window_bytes: (inbox.buffer_size() / 8 * 7).min(MOST_WINDOW_BYTES) as u32,
+            window_bytes: (inbox.buffer_size() / 4 * 3).min(MOST_WINDOW_BYTES) as u32,
             link_is_up: port.netdev.as_ref().is_none_or(|netdev| netdev.up),
             outlets: Outlets::new(port, client.clone(), poller.clone(), settings),
             client,
@@ -77,7 +77,8 @@ impl Attachment {
         self.change_port(core, |attachment| {
             attachment.link_is_up =
                 survey.as_ref().is_some_and(|port| port.netdev.as_ref().is_none_or(|netdev| netdev.up));
-            if let Some(port) = survey {
+            if let Some(mut port) = survey {
+                port.gids = keep_indexes(&attachment.outlets.port.gids, &port.gids);
                 if let (Some(trains), Some(netdev)) = (&mut attachment.outlets.trains, &port.netdev) {
                     trains.move_to(netdev.ifindex);
                 }
@@ -89,6 +90,42 @@ impl Attachment {
     pub fn add_ring(&mut self, core: &mut Core, file: std::os::fd::OwnedFd, bell: std::os::fd::OwnedFd) {
         if let Err(errno) = self.inbox.add_ring(file, bell) {
             core.observer.explainer.say(format_args!("the ring from another process cannot be opened: {errno}"));
+        }
+    }
+}
+
+/// The `new` GID table, with each address at the index that it had in the `old` one, since programs remember indexes.
+/// The main address stays at 0 and 1, and fills any gap.
+fn keep_indexes(old: &[GidEntry], new: &[GidEntry]) -> Vec<GidEntry> {
+    let ((main, others), old) = (new.split_at(2), &old[2..]);
+    let mut added = others.iter().filter(|entry| !old.contains(entry));
+    let mut slots: Vec<_> =
+        old.iter().map(|entry| if others.contains(entry) { Some(entry) } else { added.next() }).collect();
+    slots.extend(added.map(Some));
+    while slots.pop_if(|slot| slot.is_none()).is_some() {}
+    main.iter().chain(slots.into_iter().map(|slot| slot.unwrap_or(&main[0]))).cloned().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table(addresses: &[u8]) -> Vec<GidEntry> {
+        let entry =
+            |&last| GidEntry { gid: std::net::IpAddr::from([10, 0, 0, last]).into(), ifindex: 2, ifname: "a".into() };
+        addresses.iter().map(entry).collect()
+    }
+
+    #[test]
+    fn an_address_keeps_its_index_while_others_come_and_go() {
+        let old = table(&[1, 1, 2, 3, 4]);
+        for (surveyed, kept) in [
+            (&[1, 1, 9, 2, 3, 4][..], &[1, 1, 2, 3, 4, 9][..]),
+            (&[1, 1, 3, 4], &[1, 1, 1, 3, 4]),
+            (&[1, 1, 3, 4, 9], &[1, 1, 9, 3, 4]),
+            (&[1, 1, 2], &[1, 1, 2]),
+        ] {
+            assert_eq!(keep_indexes(&old, &table(surveyed)), table(kept));
         }
     }
 }

@@ -5,8 +5,9 @@ use std::sync::atomic::{Ordering, fence};
 use softverbs_host::Block;
 use softverbs_host::client::HeldAcks;
 use softverbs_transport::qp::{Pause, State};
-use softverbs_wire::{Mtu, Qpn, Service};
+use softverbs_wire::{Qpn, Service};
 
+use super::schedule::buffer_cost;
 use super::{Attachment, Habits};
 use crate::device::Core;
 use crate::diagnosis::taps::Stream;
@@ -29,11 +30,6 @@ enum Turn {
     MayHoldAck,
     /// It was first at its gate.
     Admitted,
-}
-
-/// What a packet that arrives alone takes of a socket's buffer, at most: the kernel rounds it up to a power of two.
-fn buffer_cost(mtu: Mtu) -> u32 {
-    2 * mtu.bytes() + 512
 }
 
 impl Attachment {
@@ -126,7 +122,7 @@ impl Attachment {
             if service == Service::Rc && route == Route::Udp {
                 let gate = *window.insert(Gate::Window(peer.envelope.destination, Block::of(peer.qpn)));
                 let own = qp.standing.charge.map_or(0, |(_, charge)| charge);
-                let others = schedule.windows.get(&gate).map_or(0, |used| used.saturating_sub(own));
+                let others = schedule.windows.get(&gate).map_or(0, |window| window.used.saturating_sub(own));
                 let must_queue = turn != Turn::Admitted && schedule.occupied_gates().any(|other| other == gate);
                 limit = Some(if must_queue { 0 } else { self.window_bytes.max(cost).saturating_sub(others) / cost });
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 use softverbs_transport::Time;
-use softverbs_wire::Qpn;
+use softverbs_wire::{Mtu, Qpn};
 
 use crate::link::Gate;
 use crate::objects::QueuePair;
@@ -31,13 +31,25 @@ pub struct Standing {
     pub drop_is_explained: bool,
 }
 
+/// What our QPs have put into one peer's socket buffer, by the buffer's own reckoning.
+#[derive(Debug, Default)]
+pub struct Window {
+    pub used: u32,
+    /// The probes since the peer last acknowledged anything.
+    pub probed: u32,
+}
+
+/// What a packet that arrives alone takes of a socket's buffer, at most: the kernel rounds it up to a power of two.
+pub fn buffer_cost(mtu: Mtu) -> u32 {
+    2 * mtu.bytes() + 512
+}
+
 #[derive(Debug, Default)]
 pub struct Schedule {
     /// Those with something new to send or to account for.
     pub ready: VecDeque<Qpn>,
     pub gates: Vec<(Gate, VecDeque<Qpn>)>,
-    /// How full each [`Gate::Window`] is.
-    pub windows: FxHashMap<Gate, u32>,
+    pub windows: FxHashMap<Gate, Window>,
     /// Those whose ACK is held back, by their slot in the page that the host service shares.
     pub held_acks: Vec<Qpn>,
     /// Those with a timer to start or to fire.
@@ -92,10 +104,15 @@ impl Schedule {
     #[inline]
     pub fn charge(&mut self, standing: &mut Standing, charge: Option<(Gate, u32)>) {
         if let Some((gate, old)) = std::mem::replace(&mut standing.charge, charge) {
-            self.windows.entry(gate).and_modify(|used| *used -= old);
+            self.windows.entry(gate).and_modify(|window| {
+                window.used -= old;
+                if charge.is_none_or(|(_, new)| new < old) {
+                    window.probed = 0;
+                }
+            });
         }
         if let Some((gate, new)) = charge {
-            *self.windows.entry(gate).or_default() += new;
+            self.windows.entry(gate).or_default().used += new;
         }
     }
 }

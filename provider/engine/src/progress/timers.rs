@@ -7,6 +7,7 @@ use softverbs_transport::qp::{Arrival, LinkState};
 use softverbs_wire::{Packet, Service};
 
 use super::Attachment;
+use super::schedule::buffer_cost;
 use crate::device::Core;
 use crate::diagnosis::taps::Direction;
 use crate::link::{Gate, Incoming, Route};
@@ -45,10 +46,21 @@ impl Attachment {
         schedule.deadline = None;
         timed.retain(|&qpn| {
             let Some(qp) = qps.find(qpn) else { return false };
-            let link = self.link_state(qp, observer.taps.as_ref().is_some_and(|taps| taps.has_faults()));
+            let mut link = self.link_state(qp, observer.taps.as_ref().is_some_and(|taps| taps.has_faults()));
+            // A peer that is only slow must have room for the probes too.
+            let window = qp.standing.charge.and_then(|(gate, _)| schedule.windows.get_mut(&gate));
+            let probe_cost = 2 * buffer_cost(qp.transport.mtu());
+            if link == LinkState::Lossy
+                && window.as_ref().is_some_and(|window| window.probed + probe_cost > self.window_bytes / 3)
+            {
+                link = LinkState::Lossless;
+            }
             let in_flight = qp.transport.in_flight();
             let (transport, mut adapter) = qp.with(resources);
             let deadline = transport.tick(&mut adapter, now, link);
+            if let Some(window) = window.filter(|_| transport.is_probing()) {
+                window.probed += probe_cost;
+            }
             if transport.receiver_not_ready_since().is_some_and(|since| now - since >= LONG_RNR_WAIT) {
                 observer.endless_rnr_wait(qp);
             }
@@ -62,7 +74,7 @@ impl Attachment {
         schedule.timed = timed;
         if schedule.timed.is_empty() {
             schedule.gates.retain(|(_, waiting)| !waiting.is_empty());
-            schedule.windows.retain(|_, used| *used != 0);
+            schedule.windows.retain(|_, window| window.used != 0);
         }
         // QPs that still cannot send have no new timer to start.
         if !schedule.ready.is_empty() && self.transmit(core) == 0 {

@@ -11,7 +11,7 @@ use super::{Adapter, Config, Discard, Failure, LinkState, Purpose, SendError, Wo
 use crate::Time;
 
 /// After this silence a QP's packets are taken to have left the network.
-const FORSAKEN_AFTER: Duration = Duration::from_millis(10);
+const FORSAKEN_AFTER: Duration = Duration::from_millis(40);
 const RNR_RETRY_FOR_EVER: u8 = 7;
 
 /// Everything here starts afresh when the peer acknowledges something new. Timers start at the next tick, so that

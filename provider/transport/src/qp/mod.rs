@@ -453,6 +453,11 @@ impl Qp {
         if self.requester.recovery.is_forsaken() { 0 } else { self.requester.in_flight() }
     }
 
+    /// Whether the last tick has made a probe due.
+    pub fn is_probing(&self) -> bool {
+        self.requester.recovery.probe_due
+    }
+
     /// Since when the peer has answered with nothing but RNR NAKs.
     pub fn receiver_not_ready_since(&self) -> Option<Time> {
         self.requester.recovery.not_ready_since()
