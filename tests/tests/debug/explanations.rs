@@ -42,6 +42,18 @@ fn probing_for_a_limit_is_not_explained() {
 }
 
 #[test]
+fn tearing_down_in_the_wrong_order_is_explained_only_under_check() {
+    let bed = Testbed::new(Layout::Ring);
+    let [plain, checked] = ["", "--check"].map(|options| {
+        let mut puppet = Puppet::start(&bed.client, options).with_qp("");
+        puppet.fail("destroy_cq", "EBUSY");
+        puppet.finish()
+    });
+    assert_silent(&plain);
+    assert_mentions(&checked.stderr, &["ibv_destroy_cq failed", "still used"]);
+}
+
+#[test]
 fn quiet_says_nothing() {
     let bed = Testbed::new(Layout::Ring);
     let [mut client, server] = Puppet::connected(&bed, "--quiet", "rc");

@@ -79,6 +79,8 @@ impl Observer {
         match (verb, error.errno()) {
             // Asking is how programs find out what a device has.
             (Verb::QueryGid | Verb::QueryPort, _) | (_, Errno::OPNOTSUPP) => {}
+            // Many programs, and librdmacm itself, tear down in the wrong order and only leak.
+            (Verb::DestroyCq | Verb::DeallocPd, Errno::BUSY) if !self.checks => {}
             (Verb::ModifyQp | Verb::OpenDevice, _) | (Verb::PostSend | Verb::PostRecv, Errno::INVAL) => {
                 self.explainer.say(text);
             }
