@@ -105,7 +105,13 @@ fn perftest_latency(layout: Layout) {
 fn perftest_at_all_sizes(layout: Layout) {
     let bed = Testbed::new(layout);
     let up_to_8_mib: Vec<u32> = (1..=23).map(|power| 1 << power).collect();
-    for program in ["send_bw", "write_bw", "read_bw", "send_lat", "write_lat", "read_lat"] {
+    // perftest measures the CPU's speed anew at each size, which is slow, so the layouts share out the programs.
+    let programs = match layout {
+        Layout::Ring => ["send_bw", "write_lat"],
+        Layout::LocalUdp => ["read_bw", "send_lat"],
+        Layout::Veth => ["write_bw", "read_lat"],
+    };
+    for program in programs {
         assert_eq!(measured_sizes(&bed, &format!("ib_{program} -a -n 5")), up_to_8_mib, "{program}");
     }
 }

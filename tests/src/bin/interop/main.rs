@@ -30,9 +30,9 @@ struct Options {
     /// An address of that device; give it twice for IPv4 and IPv6
     #[arg(long, required = true, value_name = "IP")]
     address: Vec<IpAddr>,
-    /// Run only the rows whose name contains this
+    /// Run only the rows whose name contains this; may be repeated
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
-    only: String,
+    only: Vec<String>,
     /// Where to keep the capture and output of each failure [default: target/interop]
     #[arg(long, value_name = "FOLDER")]
     failures: Option<PathBuf>,
@@ -74,8 +74,8 @@ fn run(options: &Options, host: &Host) -> bool {
     let paths: Vec<_> = options.address.iter().map(|&address| Path::to(address, &bench)).collect();
 
     let mut rows = matrix::rows(&paths);
-    rows.retain(|row| row.name.to_lowercase().contains(&options.only.to_lowercase()));
-    assert!(!rows.is_empty(), "no row's name contains `{}`", options.only);
+    rows.retain(|row| options.only.iter().any(|text| row.name.to_lowercase().contains(&text.to_lowercase())));
+    assert!(!rows.is_empty(), "no row's name contains `{}`", options.only.join("` or `"));
     let width = rows.iter().map(|row| row.name.len()).max().unwrap_or_default();
     let failures = options.failures.clone().unwrap_or_else(|| repository().join("target/interop"));
 

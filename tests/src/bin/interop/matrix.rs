@@ -39,7 +39,10 @@ fn data(path: Path) -> Vec<Row> {
         for qp_type in [QpType::Rc, QpType::Uc, QpType::Ud] {
             rows.push(row(&qp_type.name().to_uppercase(), driver::around_mtu(qp_type, mtu)));
         }
-        rows.push(row("RC 16 MiB", driver::cases(&format!("mtu={mtu}"), &["send", "write", "read"], &[LARGE])));
+        // These are slow, and half of the settings hold every pair of family, MTU and GSO.
+        if path.is_ipv4() == (gso == (mtu == 1024)) {
+            rows.push(row("RC 16 MiB", driver::cases(&format!("mtu={mtu}"), &["send", "write", "read"], &[LARGE])));
+        }
     }
     rows
 }
