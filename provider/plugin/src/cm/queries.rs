@@ -1,8 +1,9 @@
 //! What the library asks about an id: its addresses, its path, and the attributes for its QP.
 
 use softverbs_engine::{Error, Result};
+use softverbs_host::interfaces::PortView;
 use softverbs_transport::cm::{Connection, State};
-use softverbs_wire::{PKey, Service};
+use softverbs_wire::{Gid, PKey, Service};
 
 use super::abi::{PathReply, Plain, Request};
 use super::address::{Address, Family, carrier};
@@ -37,7 +38,7 @@ impl Cm {
         let ibdev_index = u32::MAX;
         let mut reply =
             rdma_ucm_query_addr_resp { src_addr, src_size, dst_addr, dst_size, ibdev_index, ..Plain::zeroed() };
-        if has_device(id) {
+        if has_device(id) && !is_held_back(id, &view) {
             (reply.node_guid, reply.port_num, reply.pkey) = (view.guid.to_be(), PORT, PKey::DEFAULT.0.to_be());
         }
         request.reply(&reply)
@@ -90,6 +91,14 @@ impl Cm {
 /// An id that is bound to the wildcard has none yet.
 fn has_device(id: &Id) -> bool {
     id.source.is_some_and(|source| source.host.is_some())
+}
+
+/// Linux attaches no device to an id that is only bound to loopback. We follow it when the device faces a network:
+/// libfabric takes such a device to mean that loopback is the address to give its peers.
+fn is_held_back(id: &Id, view: &PortView) -> bool {
+    let is_loopback = |gid: Gid| gid.ip().is_loopback();
+    let faces_network = view.netdev.is_some() && !view.gids.first().is_some_and(|main| is_loopback(main.gid));
+    faces_network && id.destination.is_none() && id.source.and_then(|source| source.host).is_some_and(is_loopback)
 }
 
 /// Reads and atomics are allowed only if the connection set resources aside for them.
