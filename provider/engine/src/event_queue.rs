@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{fcntl_getfl, fcntl_setfl};
@@ -27,6 +28,15 @@ fn semaphore() -> Result<OwnedFd> {
 impl<T> EventQueue<T> {
     pub fn new() -> Result<Self> {
         Ok(EventQueue { fd: semaphore()?, events: VecDeque::new() })
+    }
+
+    /// Moves the descriptor to a number in `numbers`, if one is free.
+    pub fn renumber(&mut self, numbers: Range<RawFd>) {
+        if let Ok(moved) = io::fcntl_dupfd_cloexec(&self.fd, numbers.start)
+            && numbers.contains(&moved.as_raw_fd())
+        {
+            self.fd = moved;
+        }
     }
 
     pub fn push(&mut self, event: T) {

@@ -197,6 +197,10 @@ impl Requester {
         for &packet in &ends[..self.in_flight().min(2) as usize] {
             let Some(posted) = self.queue.posted.iter().find(|posted| packet < posted.end_packet()) else { continue };
             let needs_response = posted.request.work.needs_response();
+            // Once rxe has been asked for the end of a READ, it ignores requests for the part before.
+            if needs_response && packet != self.acknowledged && posted.packets > 1 {
+                continue;
+            }
             let piece = Piece {
                 index: (packet - posted.first_packet) as u32,
                 span: if needs_response { self.span(posted, config.attributes.mtu, packet, None) } else { 1 },

@@ -62,7 +62,7 @@ impl Responses {
         let at = self.queue.partition_point(|queued| queued.end.is_before(response.end));
         let has_room = self.queue.len() < MOST_QUEUED;
         match self.queue.get_mut(at).filter(|queued| queued.end == response.end) {
-            // A probe for the last packet alone must not cancel those before it.
+            // A repeat of the end alone must not cancel the packets before it.
             Some(queued) if queued.psn.is_before(response.psn) => queued.is_repeat = true,
             Some(queued) => *queued = response,
             None if has_room => self.queue.insert(at, response),

@@ -89,6 +89,15 @@ fn probes_repair_a_lost_tail_early_and_use_no_retry() {
 }
 
 #[test]
+fn a_probe_never_asks_for_a_read_from_beyond_its_first_missing_packet() {
+    let (mut a, mut b) = (Node::rc(), Node::rc());
+    a.post(read(0), &[sge(0, 4 * MTU)]);
+    let answers = b.exchange(&a.output());
+    a.exchange(&answers[..1]);
+    assert_eq!(names(&a.wait(Lossy).1), ["RC_READ 1"]);
+}
+
+#[test]
 fn rnr_naks_pause_for_the_responders_timer_until_the_count_runs_out() {
     let (mut a, mut b) = (Node::new(Service::Rc, Attributes { rnr_retry: 1, ..attributes() }), Node::rc());
     a.post(SEND, &[sge(0, 2 * MTU)]);
