@@ -31,9 +31,9 @@ fn capture(bed: &Testbed, traffic: impl FnOnce() -> Vec<Outcome>) -> usize {
 
 /// The distinct values that tshark finds in `fields`, joined by spaces, among the packets that pass `filter`.
 fn dissect(bed: &Testbed, filter: &str, fields: &[&str]) -> BTreeSet<String> {
-    // Its guess at RPC over RDMA calls any short payload malformed.
-    let tshark =
-        bed.client.plain(&format!("tshark -n --disable-protocol rpcordma -r {CAPTURE} -T fields -E separator=/s"));
+    // Its guesses at these protocols call any short payload malformed.
+    let guesses = "--disable-protocol rpcordma --disable-protocol infiniband.eoib";
+    let tshark = bed.client.plain(&format!("tshark -n {guesses} -r {CAPTURE} -T fields -E separator=/s"));
     let tshark = tshark.args(["-Y", filter]).args(fields.iter().flat_map(|field| ["-e", field]));
     tshark.succeed().stdout.lines().map(|line| line.trim().to_owned()).collect()
 }

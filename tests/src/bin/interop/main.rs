@@ -33,6 +33,9 @@ struct Options {
     /// Run only the rows whose name contains this; may be repeated
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     only: Vec<String>,
+    /// Leave out the rows whose name contains this; may be repeated
+    #[arg(long, value_name = "TEXT")]
+    except: Vec<String>,
     /// Where to keep the capture and output of each failure [default: target/interop]
     #[arg(long, value_name = "FOLDER")]
     failures: Option<PathBuf>,
@@ -74,7 +77,9 @@ fn run(options: &Options, host: &Host) -> bool {
     let paths: Vec<_> = options.address.iter().map(|&address| Path::to(address, &bench)).collect();
 
     let mut rows = matrix::rows(&paths);
-    rows.retain(|row| options.only.iter().any(|text| row.name.to_lowercase().contains(&text.to_lowercase())));
+    let named =
+        |row: &Row, texts: &[String]| texts.iter().any(|text| row.name.to_lowercase().contains(&text.to_lowercase()));
+    rows.retain(|row| named(row, &options.only) && !named(row, &options.except));
     assert!(!rows.is_empty(), "no row's name contains `{}`", options.only.join("` or `"));
     let width = rows.iter().map(|row| row.name.len()).max().unwrap_or_default();
     let failures = options.failures.clone().unwrap_or_else(|| repository().join("target/interop"));
