@@ -142,6 +142,8 @@ impl Observer {
             }
             return;
         }
+        let is_own_multicast =
+            incoming.arrival.envelope.destination.is_multicast() && incoming.packet.header.deth.source == qpn;
         // An RC sender learns of its losses. Others never do.
         let advice = match discard {
             _ if service == Service::Rc => return self.look_for_psn_mismatch(qp, incoming, discard),
@@ -151,6 +153,8 @@ impl Observer {
                 "; a UD receive needs 40 more bytes than the message, for the GRH at its start"
             }
             Discard::QKey { .. } => "; the sender's remote_qkey must equal this QP's qkey",
+            // A member of a group hears its own messages, whether or not it wants them.
+            Discard::NoReceive if is_own_multicast => return,
             Discard::NoReceive => "; post receives before the peer sends",
             Discard::State(State::Init) => "; move it to RTR before the peer sends",
             Discard::Violation(_) => "",
