@@ -16,6 +16,14 @@ pub enum Opening {
 }
 
 impl Opening {
+    pub fn of(message: &Message) -> Option<Opening> {
+        match *message {
+            Message::Req(req) => Some(Opening::Connect(req)),
+            Message::SidrReq(req) => Some(Opening::Lookup(req)),
+            _ => None,
+        }
+    }
+
     pub fn service(&self) -> ServiceId {
         match self {
             Opening::Connect(req) => req.service,

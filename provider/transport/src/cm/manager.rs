@@ -63,6 +63,8 @@ struct Entry<Owner> {
     /// When to repeat the unanswered message; once closed, when time-wait or lingering ends.
     deadline: Option<Time>,
     retries_left: u8,
+    /// When the state last changed.
+    since: Time,
     /// The REJ or lookup answer with which we closed.
     farewell: Option<Box<Message>>,
     dreq_transaction: Option<u64>,
@@ -173,12 +175,7 @@ impl<Owner: Copy> Manager<Owner> {
         message: &Message,
         listener: impl FnOnce(&Opening) -> Option<Owner>,
     ) -> Result<(), Ignored> {
-        let opening = match *message {
-            Message::Req(req) => Some(Opening::Connect(req)),
-            Message::SidrReq(req) => Some(Opening::Lookup(req)),
-            _ => None,
-        };
-        match (self.addressed(route, message), opening) {
+        match (self.addressed(route, message), Opening::of(message)) {
             (Some(known), None) => self.react(now, known.id, message),
             (Some(known), Some(opening)) if known.opening == opening => self.react(now, known.id, message),
             (_, Some(opening)) => self.admit(now, route, opening, listener),
@@ -273,7 +270,13 @@ impl<Owner: Copy> Manager<Owner> {
             entry.dreq_transaction = Some(dreq.transaction);
         }
         let Connection { route, state, .. } = entry.connection;
+        let is_fresh = now - entry.since < timeout(RESPONSE_TIMEOUT) / 2;
         match entry.connection.react(message) {
+            // An MRA stops the peer's retries for long, and only those can recover a lost RTU. Our REQ told it how
+            // long to wait, so a REP that comes again sooner does not mean that it is losing patience.
+            Reaction::Answer(Message::Mra(_)) if state == State::RepReceived && is_fresh => {
+                return Err(Ignored::Unexpected(state));
+            }
             Reaction::Answer(answer) => self.send(id, Some(answer)),
             Reaction::Tell(Event::Accepted(rep)) if self.remote_qps.contains_key(&(route, rep.guid, rep.qpn)) => {
                 self.evict_stale(now, (route, rep.guid, rep.qpn));
@@ -353,7 +356,7 @@ impl<Owner: Copy> Manager<Owner> {
         let entry = self.entry(id);
         let (connection, released) = (entry.connection, entry.owner.is_none());
         let (interval, retries) = entry.retry_policy();
-        entry.retries_left = retries;
+        (entry.retries_left, entry.since) = (retries, now);
         let wait = match (connection.state, connection.request()) {
             (ReqSent | RepSent | DreqSent, _) => Some(interval),
             (Closed, Some(req)) if matches!(before, DreqSent | DreqReceived) && !released => {
@@ -404,6 +407,7 @@ impl<Owner: Copy> Manager<Owner> {
             owner,
             deadline: None,
             retries_left: 0,
+            since: now,
             farewell: None,
             dreq_transaction: None,
             half_open,

@@ -125,6 +125,16 @@ fn a_reply_from_a_connected_qp_is_stale_too() {
 }
 
 #[test]
+fn only_a_slow_client_asks_for_time() {
+    let mut bench = Bench::new();
+    let rep = Rep { local_id: CommId(50), remote_id: bench.open(1).id, ..reply(9) };
+    bench.receive(rep);
+    assert_eq!(bench.receive_by(route(), rep), Err(Ignored::Unexpected(State::RepReceived)));
+    bench.now = bench.now + Duration::from_secs(1);
+    assert!(matches!(sent(&bench.receive(rep))[..], [Message::Mra(_)]));
+}
+
+#[test]
 fn data_may_stand_in_for_the_rtu() {
     let mut bench = Bench::new();
     let id = bench.incoming(peer_request(1));
