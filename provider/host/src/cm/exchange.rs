@@ -10,12 +10,16 @@ use softverbs_transport::cm::{Ignored, Link, Manager, Opening, Output, Route, St
 use softverbs_wire::Envelope;
 use softverbs_wire::cm::Message;
 
-use super::ports::{Holder, Ports};
+use super::ports::{Holder, Port, Ports};
 use super::protocol::Body;
 use super::{Notice, Reply, Request};
 use crate::Block;
 
 const HOP_LIMIT: u8 = 64;
+/// How long a request waits for a listener that may be coming back, and how many may. Some programs, perftest among
+/// them, close their listener and open it again while their peer is already connecting.
+const RELISTEN_WAIT: Duration = Duration::from_millis(500);
+const MOST_EARLY: usize = 1024;
 
 /// The process that makes a request.
 pub(crate) struct Caller<'a> {
@@ -38,6 +42,26 @@ struct Subscriber {
     epoch: u32,
     capture: Option<PathBuf>,
     ifindex: Option<u32>,
+    /// Where it last stopped listening.
+    vacated: Option<Port>,
+}
+
+impl Subscriber {
+    /// The network reaches only a process that opened that very interface.
+    fn hears(&self, link: Link) -> bool {
+        match link {
+            Link::Host { .. } => true,
+            Link::Network { ifindex } => self.ifindex == Some(ifindex),
+        }
+    }
+}
+
+struct Arrival {
+    /// For a message from this host.
+    sender: Option<Block>,
+    route: Route,
+    envelope: Envelope,
+    message: Message,
 }
 
 /// Does no I/O: after any other call, take [`Exchange::deliveries`].
@@ -46,6 +70,8 @@ pub(crate) struct Exchange {
     manager: Manager<Block>,
     ports: Ports,
     subscribers: HashMap<Block, Subscriber>,
+    /// Requests that wait for their listener, in order of deadline.
+    early: Vec<(Instant, Arrival)>,
     deliveries: Vec<Delivery>,
 }
 
@@ -56,6 +82,7 @@ impl Exchange {
             manager: Manager::new(seed),
             ports: Ports::new(seed as u16),
             subscribers: HashMap::new(),
+            early: Vec::new(),
             deliveries: Vec::new(),
         }
     }
@@ -63,7 +90,8 @@ impl Exchange {
     pub fn handle_request(&mut self, caller: &Caller, request: Request) -> Reply {
         let Caller { block, pid, ifindex, .. } = *caller;
         if let Request::Register { epoch, capture } = &request {
-            self.subscribers.insert(block, Subscriber { pid, epoch: *epoch, capture: capture.clone(), ifindex });
+            self.subscribers
+                .insert(block, Subscriber { pid, epoch: *epoch, capture: capture.clone(), ifindex, vacated: None });
         }
         let Some(subscriber) = self.subscribers.get_mut(&block) else { return Reply::Unregistered };
         subscriber.ifindex = ifindex;
@@ -80,7 +108,12 @@ impl Exchange {
                 let pid_of = |block| self.subscribers[&block].pid;
                 return Reply::Claimed(self.ports.claim(fabric, (block, handle), claim, pid_of));
             }
-            Request::Unclaim { handle } => self.ports.release((block, handle)),
+            Request::Unclaim { handle } => {
+                if let Some(subscriber) = self.subscribers.get_mut(&block) {
+                    subscriber.vacated = self.ports.listening((block, handle)).or(subscriber.vacated);
+                }
+                self.ports.release((block, handle));
+            }
             Request::Open { local, remote, same_host, opening } => {
                 let Some(link) = link(same_host) else { return Reply::NoNetwork };
                 return Reply::Opened(Box::new(self.manager.open(now, block, Route { link, local, remote }, *opening)));
@@ -117,7 +150,7 @@ impl Exchange {
         if self.manager.addressed(route, message).is_none() && !is_open() {
             return Err(Ignored::NoConnection);
         }
-        self.receive(None, route, envelope, message)
+        self.arrive(Arrival { sender: None, route, envelope: *envelope, message: *message })
     }
 
     /// A process has come back from a dead service, so others may be about to.
@@ -134,12 +167,20 @@ impl Exchange {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.manager.poll_deadline().map(|deadline| self.origin + Duration::from_nanos(deadline.0))
+        let timer = self.manager.poll_deadline().map(|deadline| self.origin + Duration::from_nanos(deadline.0));
+        timer.into_iter().chain(self.early.first().map(|&(deadline, _)| deadline)).min()
     }
 
     /// Runs the timers that are due, and passes on the messages that stay on this host.
     pub fn deliveries(&mut self) -> Vec<Delivery> {
         self.manager.handle_timeout(self.now());
+        for (deadline, arrival) in std::mem::take(&mut self.early) {
+            if Instant::now() < deadline && self.is_early(&arrival) {
+                self.early.push((deadline, arrival));
+            } else if let Err(reason) = self.receive(&arrival) {
+                tracing::debug!(%reason, "a request that waited for its listener was ignored");
+            }
+        }
         while let Some(output) = self.manager.poll_output() {
             match output {
                 Output::Send { owner, route, traffic_class, message } => {
@@ -171,20 +212,33 @@ impl Exchange {
                 self.deliveries.push(Delivery::Network { ifindex, envelope, message: Box::new(message) });
             }
             Link::Host { .. } => {
-                if let Err(reason) = self.receive(owner, route.reversed(), &envelope, &message) {
+                if let Err(reason) = self.arrive(Arrival { sender: owner, route: route.reversed(), envelope, message })
+                {
                     tracing::debug!(%reason, "a same-host CM message was ignored");
                 }
             }
         }
     }
 
-    fn receive(
-        &mut self,
-        sender: Option<Block>,
-        route: Route,
-        envelope: &Envelope,
-        message: &Message,
-    ) -> Result<(), Ignored> {
+    fn arrive(&mut self, arrival: Arrival) -> Result<(), Ignored> {
+        if self.early.len() < MOST_EARLY && self.is_early(&arrival) {
+            self.early.push((Instant::now() + RELISTEN_WAIT, arrival));
+            return Ok(());
+        }
+        self.receive(&arrival)
+    }
+
+    /// Whether it is a new request for a port that a living process has stopped listening on.
+    fn is_early(&self, &Arrival { route, ref message, .. }: &Arrival) -> bool {
+        let Some(opening) = Opening::of(message) else { return false };
+        let port = port_of(route, &opening);
+        port.is_some()
+            && listener(&self.ports, &self.subscribers, route, &opening).is_none()
+            && self.manager.addressed(route, message).is_none()
+            && self.subscribers.values().any(|subscriber| subscriber.vacated == port && subscriber.hears(route.link))
+    }
+
+    fn receive(&mut self, &Arrival { sender, route, ref envelope, ref message }: &Arrival) -> Result<(), Ignored> {
         let now = self.now();
         let owner = |opening: &Opening| Some(listener(&self.ports, &self.subscribers, route, opening)?.0);
         let result = self.manager.handle_message(now, route, message, owner);
@@ -212,21 +266,22 @@ impl Exchange {
     }
 }
 
-/// The listener for an opening. From the network, only one whose process opened that very interface is there.
 fn listener(
     ports: &Ports,
     subscribers: &HashMap<Block, Subscriber>,
     route: Route,
     opening: &Opening,
 ) -> Option<Holder> {
-    let service = opening.service();
-    let on = |fabric| ports.listener((fabric, service.space()?, service.port()), route.local);
-    match route.link {
-        Link::Host { fabric } => on(fabric),
-        Link::Network { ifindex } => {
-            on(fabric_number(None)).filter(|(block, _)| subscribers[block].ifindex == Some(ifindex))
-        }
-    }
+    let holder = ports.listener(port_of(route, opening)?, route.local)?;
+    subscribers[&holder.0].hears(route.link).then_some(holder)
+}
+
+fn port_of(route: Route, opening: &Opening) -> Option<Port> {
+    let fabric = match route.link {
+        Link::Host { fabric } => fabric,
+        Link::Network { .. } => fabric_number(None),
+    };
+    Some((fabric, opening.service().space()?, opening.service().port()))
 }
 
 fn fabric_number(name: Option<&str>) -> u64 {

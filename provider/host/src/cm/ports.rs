@@ -68,7 +68,7 @@ pub enum PortError {
 /// A process, and its own name for a claim.
 pub(super) type Holder = (Block, u32);
 /// Each fabric has its own port spaces.
-type Port = (u64, PortSpace, u16);
+pub(super) type Port = (u64, PortSpace, u16);
 
 pub(super) struct Ports {
     claims: HashMap<Port, Vec<(Holder, Claim)>>,
@@ -130,6 +130,13 @@ impl Ports {
     pub fn listener(&self, port: Port, address: Gid) -> Option<Holder> {
         let listens = |claim: &Claim| claim.sharing == Sharing::Listening && claim.scope.covers(address);
         self.claims.get(&port)?.iter().find(|(_, claim)| listens(claim)).map(|&(holder, _)| holder)
+    }
+
+    /// The port on which `holder` listens.
+    pub fn listening(&self, holder: Holder) -> Option<Port> {
+        let port = self.held.get(&holder)?;
+        let listens = |&(other, claim): &(Holder, Claim)| other == holder && claim.sharing == Sharing::Listening;
+        self.claims[port].iter().any(listens).then_some(*port)
     }
 
     pub fn len(&self) -> usize {
