@@ -1,6 +1,7 @@
 //! Ids, their multicast joins, and the channels that carry their events.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use rustix::io::Errno;
@@ -15,6 +16,10 @@ use crate::sys::*;
 
 /// librdmacm keeps its ids in a table of this size.
 const HANDLES: u32 = 1 << 16;
+
+/// Where channels go if there is room. The `select` of older librspreloads reports the wrong descriptor for a socket
+/// whose channel has a lower number than the socket itself, and any `select` needs numbers below 1024.
+const CHANNEL_NUMBERS: Range<RawFd> = 512..1024;
 
 /// librdmacm's name for an id or a join.
 pub type Handle = u32;
@@ -145,7 +150,8 @@ fn no_such(what: &str) -> Error {
 
 impl Ids {
     pub fn open_channel(&mut self) -> Result<RawFd> {
-        let queue = EventQueue::new()?;
+        let mut queue = EventQueue::new()?;
+        queue.renumber(CHANNEL_NUMBERS);
         let fd = queue.as_fd().as_raw_fd();
         // If the number is listed, the program closed that channel itself, and the descriptor is the new one's now.
         std::mem::forget(self.channels.insert(fd, queue));
