@@ -1,0 +1,52 @@
+/*
+ * cm serve HOST PORT        accepts connections and echoes their messages, until its input ends
+ * cm dial HOST PORT         makes one connection; each line of input, "ping" or "disconnect", acts on it
+ * cm cycle HOST PORT COUNT  connects and disconnects COUNT times
+ * cm crowd HOST PORT COUNT  holds COUNT connections at once
+ * cm CHECK HOST             checks one part of librdmacm's interface
+ */
+#include "cm.h"
+
+static const struct {
+	const char *name;
+	check *run;
+} checks[] = {
+	{ "ports", check_ports },
+	{ "addresses", check_addresses },
+	{ "ib_addresses", check_ib_addresses },
+	{ "backlog", check_backlog },
+	{ "parameters", check_parameters },
+	{ "rejection", check_rejection },
+	{ "own_qp", check_own_qp },
+	{ "datagrams", check_datagrams },
+	{ "multicast", check_multicast },
+	{ "channels", check_channels },
+	{ "interruption", check_interruption },
+	{ "fork", check_fork },
+#ifdef HAVE_USER_EVENTS
+	{ "user_events", check_user_events },
+#endif
+};
+
+int main(int argc, char **argv)
+{
+	setlinebuf(stdout);
+	CHECK(argc >= 3);
+	for (size_t i = 0; i < sizeof checks / sizeof *checks; i++) {
+		if (!strcmp(argv[1], checks[i].name)) {
+			checks[i].run(argv[2]);
+			return 0;
+		}
+	}
+	if (argc == 4 && !strcmp(argv[1], "serve"))
+		serve(argv[2], atoi(argv[3]));
+	else if (argc == 4 && !strcmp(argv[1], "dial"))
+		dial(argv[2], atoi(argv[3]));
+	else if (argc == 5 && !strcmp(argv[1], "cycle"))
+		cycle(argv[2], atoi(argv[3]), atoi(argv[4]));
+	else if (argc == 5 && !strcmp(argv[1], "crowd"))
+		crowd(argv[2], atoi(argv[3]), atoi(argv[4]));
+	else
+		CHECK(!"a known command");
+	return 0;
+}
