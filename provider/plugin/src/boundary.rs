@@ -8,15 +8,8 @@ use rustix::io::Errno;
 /// Runs `body`, and gives `fallback` with `errno` set to EIO if it panics. The thread cannot be cancelled meanwhile,
 /// because catching a cancellation aborts the process.
 pub fn guard<T>(fallback: T, body: impl FnOnce() -> T) -> T {
-    const PTHREAD_CANCEL_DISABLE: c_int = 1;
-    unsafe extern "C" {
-        safe fn pthread_setcancelstate(state: c_int, previous: &mut c_int) -> c_int;
-    }
-    let mut previous = 0;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut previous);
-    let result = guard_data_path(fallback, body);
-    pthread_setcancelstate(previous, &mut 0);
-    result
+    let _shield = softverbs_engine::Uncancellable::begin();
+    guard_data_path(fallback, body)
 }
 
 /// [`guard`] at no cost, for a `body` that reaches no cancellation point.

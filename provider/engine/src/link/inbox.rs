@@ -131,6 +131,7 @@ impl Inbox {
             self.has_freed |= ring.has_freed;
             taken += outcome.unwrap_or(0);
             if outcome.is_err() || ring.is_closed && ring.reader.is_empty() {
+                let _shield = crate::Uncancellable::begin();
                 core.observer.counters.add(Counter::BrokenRings, outcome.is_err().into());
                 self.poller.unwatch(&self.rings.swap_remove(index).bell.0);
             } else {

@@ -103,6 +103,7 @@ impl Neighbours {
 
     #[cold]
     fn discover(&mut self, block: Block) -> Route {
+        let _shield = crate::Uncancellable::begin();
         let absent = |why| Neighbour::Absent { why, until: clock::now() + ABSENCE_LASTS };
         let neighbour = self.introduce(block).unwrap_or_else(|error| {
             self.trouble = Some(error);

@@ -182,7 +182,10 @@ impl Outlets {
     /// A ring to each member on this host, and the network. Members that are reached by UDP get its looped copy.
     fn group_routes(&mut self, to: &Destination) -> Vec<Route> {
         let Envelope { source, destination: group, .. } = to.envelope;
-        let members = self.members.entry(group).or_insert_with(|| self.client.group_members(group).unwrap_or_default());
+        let members = self.members.entry(group).or_insert_with(|| {
+            let _shield = crate::Uncancellable::begin();
+            self.client.group_members(group).unwrap_or_default()
+        });
         let mut routes: Vec<_> = members.iter().map(|&block| self.neighbours.route(block)).collect();
         routes.retain(|route| matches!(route, Route::Ring(_)));
         let leads_away = |trains: &Trains| trains.ifindex != LOOPBACK_IFINDEX || self.link == LinkChoice::Udp;

@@ -104,6 +104,7 @@ impl Trains {
 
     fn sender(&mut self, block: Block) -> Result<&Sender, Errno> {
         if !self.senders.contains_key(&block) {
+            let _shield = crate::Uncancellable::begin();
             if self.senders.len() >= MOST_SOCKETS {
                 self.senders.clear();
             }

@@ -88,6 +88,7 @@ impl Attachment {
     }
 
     pub fn add_ring(&mut self, core: &mut Core, file: std::os::fd::OwnedFd, bell: std::os::fd::OwnedFd) {
+        let _shield = crate::Uncancellable::begin();
         if let Err(errno) = self.inbox.add_ring(file, bell) {
             core.observer.explainer.say(format_args!("the ring from another process cannot be opened: {errno}"));
         }

@@ -1,12 +1,10 @@
 //! Progress on the program's own threads, inside its posts and polls.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use softverbs_wire::Qpn;
 
-use super::waiting::{REST_AFTER, spin_once};
-use super::{Attachment, Habits, Pumper};
+use super::{Attachment, Pumper};
 use crate::clock;
 use crate::device::{Core, Pulse};
 
@@ -18,7 +16,6 @@ const PUMPS_PER_CLOCK: u64 = 8;
 const BURST_FROM: u32 = 4;
 const BATCH_REQUESTS: u32 = 32;
 const BATCH_BYTES: u32 = 56 * 1024;
-const LINGER: Duration = Duration::from_micros(100);
 
 impl Attachment {
     /// For a poll that found its CQ empty. Returns whether the caller should rest.
@@ -39,26 +36,6 @@ impl Attachment {
         let now = clock::now();
         self.run_timers(core, now);
         core.is_spinning(now)
-    }
-
-    /// Before the completion of a program's only outstanding WRITE is handed over: see [`Habits::lingers`].
-    #[cold]
-    pub fn linger(&mut self, core: &mut Core, pulse: &Pulse) {
-        let mut deadline = clock::now() + LINGER;
-        let mut rounds = 0u32;
-        while core.habits.awaits_write && !pulse.is_contended() {
-            if spin_once(self, core, pulse, &mut deadline) >= deadline && core.habits.awaits_write {
-                (core.habits.lingers, core.habits.awaits_write) = (core.habits.lingers - 1, false);
-                return;
-            }
-            // These count as empty polls, or a quick exchange would never earn its lease.
-            self.count_empty_poll(pulse);
-            rounds += 1;
-            if rounds >= REST_AFTER && rounds.is_multiple_of(8) && core.habits.yield_is_cheap.holds() {
-                rustix::thread::sched_yield();
-            }
-        }
-        core.habits.lingers = Habits::LINGER_TRIES;
     }
 
     /// Sends what was just posted, unless it can wait for the rest of a burst.
@@ -88,7 +65,7 @@ impl Attachment {
     }
 
     #[inline]
-    fn count_empty_poll(&mut self, pulse: &Pulse) {
+    pub(super) fn count_empty_poll(&mut self, pulse: &Pulse) {
         if !pulse.is_leased.load(Relaxed) && pulse.count_empty_poll() >= LEASE_AFTER {
             self.grant_lease(pulse);
         }

@@ -49,6 +49,19 @@ fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     }
 }
 
+/// From Linux 6.12 a thread with a short time slice takes the core as soon as it wakes, even from a program that is
+/// spinning on memory for the very WRITE that it is about to deliver. Older kernels ignore the request.
+fn ask_for_short_slices() {
+    const KEEP_POLICY: u64 = 0x08;
+    // SAFETY: zeros are valid attributes, and each call knows their size.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        libc::syscall(libc::SYS_sched_getattr, 0, &mut attributes, size_of::<libc::sched_attr>(), 0);
+        (attributes.sched_flags, attributes.sched_runtime) = (KEEP_POLICY, 100_000);
+        libc::syscall(libc::SYS_sched_setattr, 0, &attributes, 0);
+    }
+}
+
 struct Worker {
     device: &'static Device,
     poller: Arc<Poller>,
@@ -66,6 +79,7 @@ struct Detached;
 
 impl Worker {
     fn run(mut self) {
+        ask_for_short_slices();
         let mut ready = Vec::new();
         let mut timeout = Some(Duration::ZERO);
         // Waiting fails only if the program closed our descriptor.
@@ -167,7 +181,8 @@ impl Worker {
                 if !is_idle {
                     // After a completion the program will want the core.
                     let wakes_program = core.resources.completions != completions || core.habits.lingers != 0;
-                    spin_until = if wakes_program { now } else { now + SPIN };
+                    let is_crowded = !core.habits.yield_is_cheap.holds();
+                    spin_until = if wakes_program || is_crowded { now } else { now + SPIN };
                 }
                 if now < spin_until {
                     attachment.inbox.stop_listening();
@@ -183,7 +198,7 @@ impl Worker {
             })?;
             match sleep {
                 Some(sleep) => break sleep,
-                None if is_idle || pulse.is_contended() => rustix::thread::sched_yield(),
+                None if is_idle || pulse.is_contended() => self.device.yield_core(),
                 None => {}
             }
         };

@@ -9,13 +9,13 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::thread::{Timespec, futex, sched_yield};
 use softverbs_transport::Time;
 
-use super::{Attachment, Pumper};
+use super::{Habits, Pumper};
 use crate::device::{Core, Locked, Pulse};
 use crate::diagnosis::counters::Counter;
 use crate::{Channel, Device, clock};
 
 /// After this many pumps that found nothing, others get a chance at the core.
-pub const REST_AFTER: u32 = 40;
+const REST_AFTER: u32 = 40;
 /// A program that takes longer than this between two looks at the clock has work of its own between its polls.
 const SPINNING_WITHIN: Duration = Duration::from_micros(80);
 /// A yield that takes this long went to a process that will not give the core back soon.
@@ -23,7 +23,10 @@ const COSTLY_YIELD: Duration = Duration::from_micros(500);
 /// The program may be polling other things too.
 const LONGEST_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000 };
 /// How long a thread looks for its completion event before it sleeps.
-const EVENT_SPIN: Duration = Duration::from_micros(60);
+const EVENT_WAIT: Duration = Duration::from_micros(60);
+/// How long a poll waits for the peer's WRITE. On a busy machine the peer first has to get a core.
+const LINGER: Duration = Duration::from_micros(100);
+const LINGER_WHEN_CROWDED: Duration = Duration::from_millis(2);
 
 impl Core {
     /// Changes whenever a poller might have something new to see.
@@ -54,14 +57,10 @@ impl Device {
     /// yield would cost a whole time slice, so there the thread sleeps until the progress thread has news.
     pub(crate) fn rest(&self, mut state: Locked) {
         let (core, Some(attachment)) = state.parts() else { return };
-        let start = core.habits.last_look.take().unwrap_or_default();
+        core.habits.last_look = None;
         if core.habits.yield_is_cheap.holds() {
             drop(state);
-            sched_yield();
-            let now = clock::now();
-            if now - start >= COSTLY_YIELD {
-                self.lock().core.habits.yield_is_cheap.fail(now);
-            }
+            self.yield_core();
         } else {
             core.habits.nap = Some(core.news());
             let alarm = self.pulse.alarm.load(Relaxed);
@@ -71,52 +70,84 @@ impl Device {
         }
     }
 
+    /// The caller must not hold the lock.
+    pub(super) fn yield_core(&self) {
+        let start = clock::now();
+        sched_yield();
+        let now = clock::now();
+        if now - start >= COSTLY_YIELD {
+            self.lock().core.habits.yield_is_cheap.fail(now);
+        }
+    }
+
     /// Moves packets for a moment if the caller is about to block on `channel`.
     pub(crate) fn anticipate(&self, channel: Channel) {
         let has_event = |core: &mut Core| {
             core.resources.notify();
             core.resources.channels.find(channel).is_none_or(|(_, events)| !events.is_empty())
         };
-        let mut state = self.lock();
-        let (core, Some(attachment)) = state.parts() else { return };
         let blocks = |core: &Core| {
             fcntl_getfl(core.resources.channels[channel].as_fd()).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
         };
+        let mut state = self.lock();
+        let (core, Some(attachment)) = state.parts() else { return };
+        let is_promising = core.habits.event_comes_soon.holds() && core.habits.yield_is_cheap.holds();
         // Under a lease another thread is moving them.
-        if !core.habits.event_comes_soon.holds()
-            || self.pulse.is_leased.load(Relaxed)
-            || has_event(core)
-            || !blocks(core)
-        {
+        if !is_promising || self.pulse.is_leased.load(Relaxed) || has_event(core) || !blocks(core) {
             return;
         }
         attachment.grant_lease(&self.pulse);
-        let mut deadline = clock::now() + EVENT_SPIN;
-        for round in 1u32.. {
-            let (core, Some(attachment)) = state.parts() else { return };
-            let now = spin_once(attachment, core, &self.pulse, &mut deadline);
-            if now >= deadline {
-                core.habits.event_comes_soon.fail(now);
-            }
-            if now >= deadline || has_event(core) || self.pulse.is_contended() {
-                return attachment.end_lease(core, &self.pulse);
-            }
-            if round >= REST_AFTER && round.is_multiple_of(8) {
-                drop(state);
-                sched_yield();
-                state = self.lock();
-            }
+        let (mut state, came) = self.wait_briefly(state, |_| EVENT_WAIT, has_event);
+        let (core, Some(attachment)) = state.parts() else { return };
+        if !came {
+            core.habits.event_comes_soon.fail(clock::now());
+        }
+        attachment.end_lease(core, &self.pulse);
+    }
+
+    /// Before the completion of a program's only outstanding WRITE is handed over: see [`Habits::lingers`].
+    #[cold]
+    pub(crate) fn linger(&self, state: Locked) {
+        let patience = |core: &Core| if core.habits.yield_is_cheap.holds() { LINGER } else { LINGER_WHEN_CROWDED };
+        let (mut state, came) = self.wait_briefly(state, patience, |core| !core.habits.awaits_write);
+        let (core, Some(attachment)) = state.parts() else { return };
+        if came {
+            core.habits.lingers = Habits::LINGER_TRIES;
+        } else {
+            (core.habits.lingers, core.habits.awaits_write) = (core.habits.lingers.saturating_sub(1), false);
+            attachment.end_lease(core, &self.pulse);
         }
     }
-}
 
-/// One pump of a wait that packets prolong a little, as a long message is worth waiting for. Returns the time.
-pub(super) fn spin_once(attachment: &mut Attachment, core: &mut Core, pulse: &Pulse, deadline: &mut Time) -> Time {
-    let moved = attachment.pump(core, Pumper::Device);
-    pulse.count_activity(1 + moved);
-    // Less than they take, so that other traffic cannot keep the caller for ever.
-    *deadline = *deadline + Duration::from_nanos(u64::from(moved) * 20);
-    let now = clock::now();
-    attachment.run_timers(core, now);
-    now
+    /// Polls until `is_done`, and says whether that came in time.
+    fn wait_briefly<'a>(
+        &'a self,
+        mut state: Locked<'a>,
+        patience: impl Fn(&Core) -> Duration,
+        is_done: impl Fn(&mut Core) -> bool,
+    ) -> (Locked<'a>, bool) {
+        let mut start = clock::now();
+        for round in 1u32.. {
+            let (core, Some(attachment)) = state.parts() else { break };
+            attachment.count_empty_poll(&self.pulse);
+            let moved = attachment.pump(core, Pumper::Device);
+            self.pulse.count_activity(1 + moved);
+            if is_done(core) {
+                return (state, true);
+            }
+            // A long message is worth waiting for. Its packets take longer than this, so that the wait has an end.
+            start = start + Duration::from_nanos(u64::from(moved) * 40);
+            if moved != 0 || round.is_multiple_of(8) {
+                let now = clock::now();
+                attachment.run_timers(core, now);
+                if now - start >= patience(core) {
+                    break;
+                } else if moved == 0 && round >= REST_AFTER || self.pulse.is_contended() {
+                    self.rest(state);
+                    state = self.lock();
+                }
+            }
+        }
+        (state, false)
+    }
 }

@@ -194,10 +194,12 @@ impl Context {
             count += 1;
         }
         if wrote_last && core.habits.lingers != 0 && core.habits.awaits_write {
-            attachment.into_iter().for_each(|attachment| attachment.linger(core, &self.device.pulse));
+            self.device.linger(state);
+        } else {
+            drop(state);
         }
-        drop(state);
         if let Some(story) = story {
+            let _shield = crate::Uncancellable::begin();
             story.tell(self.device);
         }
         count
