@@ -50,10 +50,7 @@ fn data(path: Path) -> Vec<Row> {
 type Named = (String, Programs);
 
 fn pair(name: &str, target: &str, ready: Ready, initiator: &str, evidence: &'static str) -> Named {
-    (
-        name.into(),
-        Programs { target: Some((target.into(), ready)), initiator: initiator.into(), evidence, endless: false },
-    )
+    (name.into(), Programs::new(target, ready, initiator, evidence))
 }
 
 /// A program that is its own client when it is given an address.
@@ -71,14 +68,12 @@ fn endless((name, programs): Named) -> Named {
 
 /// The stock programs that run over each IP family.
 fn everywhere() -> Vec<Named> {
-    let nobody = Programs {
-        initiator: "rping -c -a TARGET -C 1".into(),
-        evidence: "RDMA_CM_EVENT_REJECTED, error 8",
-        ..Programs::default()
-    };
+    // Something must be running on the target, or a host with softverbs does not answer at all.
+    let (elsewhere, rejected) = ("rping -s -a OWN -p 7175", "RDMA_CM_EVENT_REJECTED, error 8");
+    let nobody = Programs::new(elsewhere, Ready::CmListener, "rping -c -a TARGET -p 7174 -C 1", rejected);
     vec![
         pair("rping", "rping -s -a OWN -C 10 -V", Ready::CmListener, "rping -c -a TARGET -C 10 -V -v", "rdma-ping-9:"),
-        ("CM reject: no listener".into(), nobody),
+        ("CM reject: no listener".into(), Programs { endless: true, refused: true, ..nobody }),
         pair(
             "CM reject: by the program",
             "reject server OWN",

@@ -66,15 +66,23 @@ pub enum Ready {
 
 /// Two stock programs. In their command lines DEV, GID and OWN stand for that side's device, GID index and address,
 /// and TARGET for the target's address.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Programs {
-    /// With the sign that it is ready. `None` if the initiator is to find nobody there.
-    pub target: Option<(String, Ready)>,
+    pub target: String,
+    pub ready: Ready,
     pub initiator: String,
     /// What one of them must print, since some exit with 0 after an error.
     pub evidence: &'static str,
     /// The target serves until it is stopped.
     pub endless: bool,
+    /// The initiator is to fail.
+    pub refused: bool,
+}
+
+impl Programs {
+    pub fn new(target: &str, ready: Ready, initiator: &str, evidence: &'static str) -> Self {
+        Self { target: target.into(), ready, initiator: initiator.into(), evidence, endless: false, refused: false }
+    }
 }
 
 pub enum Work {
@@ -109,7 +117,7 @@ struct Results {
 }
 
 impl Results {
-    fn collect(&mut self, started: Started, must_succeed: bool) {
+    fn collect(&mut self, started: Started, expected: bool) {
         let (succeeded, output) = match started {
             Started::Local(running) => {
                 let finished = self.local.insert(running.finish());
@@ -118,7 +126,7 @@ impl Results {
             Started::Remote(job) => job.finish(),
         };
         self.output += &output;
-        assert!(succeeded || !must_succeed, "a program failed");
+        assert!(succeeded == expected, "a program {}", if expected { "failed" } else { "should have failed" });
     }
 }
 
@@ -139,11 +147,8 @@ impl Row {
                 // How a foreign target reports to its own program is not ours to judge.
                 let leniency = if initiator == Side::Local { ",lenient=1" } else { "" };
                 let words: String = cases.iter().map(|case| format!(" {case}{leniency}")).collect();
-                let programs = Programs {
-                    target: Some(("driver -d DEV target".into(), Ready::Output(driver::READY))),
-                    initiator: format!("driver -d DEV initiator TARGET{words}"),
-                    ..Programs::default()
-                };
+                let initiate = format!("driver -d DEV initiator TARGET{words}");
+                let programs = Programs::new("driver -d DEV target", Ready::Output(driver::READY), &initiate, "");
                 summarise(&self.run_programs(bench, host, initiator, &programs), cases.len())
             }
         }
@@ -161,10 +166,10 @@ impl Row {
                 Side::Remote => start_remote(bench, host, &command.replace("DEV", &quote(&bench.remote.device)), ready),
             }
         };
-        let target = programs.target.as_ref().map(|(command, ready)| start(target_side, command, Some(*ready)));
+        let target = start(target_side, &programs.target, Some(programs.ready));
         let mut results = Results::default();
-        results.collect(start(initiator, &programs.initiator, None), target.is_some());
-        if let Some(target) = target.filter(|_| !programs.endless) {
+        results.collect(start(initiator, &programs.initiator, None), !programs.refused);
+        if !programs.endless {
             results.collect(target, true);
         }
         assert!(results.output.contains(programs.evidence), "nobody printed `{}`", programs.evidence);
