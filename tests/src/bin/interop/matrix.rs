@@ -99,7 +99,8 @@ fn further() -> Vec<Named> {
         symmetric("ucmatose", "-b OWN", Ready::CmListener, "-s TARGET", "return status 0"),
         pair("rdma_server", "rdma_server -s OWN", Ready::CmListener, "rdma_client -s TARGET", "rdma_client: end 0"),
         endless(symmetric("cmtime", "-c 20", Ready::CmListener, "-s TARGET", "disconnect")),
-        pair("mckey", mckey, Ready::Output("joined dgid"), &format!("{mckey} -s"), "return status 0"),
+        // The sender exits without waiting for its sends, so it must post more than the ten that are awaited.
+        pair("mckey", mckey, Ready::Output("joined dgid"), &format!("{mckey} -s -C 2000"), "return status 0"),
         symmetric("rstream", "-T v -S 20000 -C 20", Ready::CmListener, "-s TARGET", "custom"),
         symmetric("riostream", "-T v -S 20000 -C 20", Ready::CmListener, "-s TARGET", "custom"),
         endless(pair("qperf", "qperf", Ready::TcpPort(19765), qperf, "rc_rdma_read_lat:\n    latency")),
