@@ -146,4 +146,11 @@ void check_backlog(const char *host)
 	listener = new_id(new_channel(), RDMA_PS_TCP);
 	CHECK(!rdma_connect(resolved(new_id(channel, RDMA_PS_TCP), host, port), &(struct rdma_conn_param){ .qp_num = 1 }));
 	expect(listening(listener, host, port, 1)->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
+
+	/* Nor is one that comes between the bind and the listen. */
+	listener = new_id(new_channel(), RDMA_PS_TCP);
+	CHECK(!rdma_bind_addr(listener, address(host, 0)));
+	struct rdma_cm_id *early = resolved(new_id(channel, RDMA_PS_TCP), host, port_of(listener));
+	CHECK(!rdma_connect(early, &(struct rdma_conn_param){ .qp_num = 2 }) && !rdma_listen(listener, 1));
+	expect(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
 }

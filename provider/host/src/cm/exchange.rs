@@ -16,9 +16,9 @@ use super::{Notice, Reply, Request};
 use crate::Block;
 
 const HOP_LIMIT: u8 = 64;
-/// How long a request waits for a listener that may be coming back, and how many may. Some programs, perftest among
-/// them, close their listener and open it again while their peer is already connecting.
-const RELISTEN_WAIT: Duration = Duration::from_millis(500);
+/// How long a request waits for a listener that seems to be coming, and how many may. qperf and perftest tell their
+/// peer to connect before they listen, and count on its being slower than they are.
+const LISTENER_WAIT: Duration = Duration::from_millis(500);
 const MOST_EARLY: usize = 1024;
 
 /// The process that makes a request.
@@ -222,20 +222,25 @@ impl Exchange {
 
     fn arrive(&mut self, arrival: Arrival) -> Result<(), Ignored> {
         if self.early.len() < MOST_EARLY && self.is_early(&arrival) {
-            self.early.push((Instant::now() + RELISTEN_WAIT, arrival));
+            self.early.push((Instant::now() + LISTENER_WAIT, arrival));
             return Ok(());
         }
         self.receive(&arrival)
     }
 
-    /// Whether it is a new request for a port that a living process has stopped listening on.
+    /// Whether it is a new request for a port on which a process may be about to listen: it has bound the port, or
+    /// it last listened on that number, in any port space.
     fn is_early(&self, &Arrival { route, ref message, .. }: &Arrival) -> bool {
         let Some(opening) = Opening::of(message) else { return false };
-        let port = port_of(route, &opening);
-        port.is_some()
-            && listener(&self.ports, &self.subscribers, route, &opening).is_none()
+        let Some((fabric, space, port)) = port_of(route, &opening) else { return false };
+        let mut binders = self.ports.binders((fabric, space, port), route.local);
+        let has_vacated = |subscriber: &Subscriber| {
+            subscriber.hears(route.link) && subscriber.vacated.is_some_and(|(f, _, p)| (f, p) == (fabric, port))
+        };
+        listener(&self.ports, &self.subscribers, route, &opening).is_none()
             && self.manager.addressed(route, message).is_none()
-            && self.subscribers.values().any(|subscriber| subscriber.vacated == port && subscriber.hears(route.link))
+            && (binders.any(|block| self.subscribers[&block].hears(route.link))
+                || self.subscribers.values().any(has_vacated))
     }
 
     fn receive(&mut self, &Arrival { sender, route, ref envelope, ref message }: &Arrival) -> Result<(), Ignored> {

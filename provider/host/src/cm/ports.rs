@@ -132,6 +132,12 @@ impl Ports {
         self.claims.get(&port)?.iter().find(|(_, claim)| listens(claim)).map(|&(holder, _)| holder)
     }
 
+    /// The processes that have bound `port` for `address`, whether or not they listen.
+    pub fn binders(&self, port: Port, address: Gid) -> impl Iterator<Item = Block> {
+        let claims = self.claims.get(&port).into_iter().flatten();
+        claims.filter(move |(_, claim)| claim.scope.covers(address)).map(|&((block, _), _)| block)
+    }
+
     /// The port on which `holder` listens.
     pub fn listening(&self, holder: Holder) -> Option<Port> {
         let port = self.held.get(&holder)?;
