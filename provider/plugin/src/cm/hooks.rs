@@ -1,9 +1,11 @@
 //! librdmacm's calls on `/dev/infiniband/rdma_cm`. Its calls on any other descriptor pass through.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::os::fd::BorrowedFd;
 use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rustix::fs::OFlags;
 use rustix::io::Errno;
 use softverbs_engine::{Error, Result};
 
@@ -38,6 +40,7 @@ mod real {
         pub fn open(path: *const c_char, flags: c_int, ...) -> c_int;
         pub fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize;
         pub fn close(fd: c_int) -> c_int;
+        pub fn pause() -> c_int;
     }
 }
 
@@ -117,6 +120,9 @@ fn own(channel: c_int) -> Result<std::sync::MutexGuard<'static, super::Cm>> {
     if cm.ids.has_channel(channel) {
         return Ok(cm);
     }
+    if !is_channel(channel) {
+        return Err(Error::new(Errno::BADF, "another thread has closed the channel"));
+    }
     let error = Error::new(Errno::ACCESS, "its event channel was made before fork; make another in the child");
     explain("an rdma_cm call", &error);
     Err(error)
@@ -124,6 +130,18 @@ fn own(channel: c_int) -> Result<std::sync::MutexGuard<'static, super::Cm>> {
 
 /// A thread's cancellation unwinds through here, so nothing is held while it waits.
 fn await_event(channel: c_int, request: &Request) -> Option<()> {
+    // SAFETY: the descriptor is only asked for its flags, which fails if it has been closed.
+    let flags = rustix::fs::fcntl_getfl(unsafe { BorrowedFd::borrow_raw(channel) });
+    let received = receive_event(channel, request);
+    // On Linux a wait outlasts another thread's closing of the channel, and rping ends that way.
+    if received.is_none() && !is_channel(channel) && !flags.is_ok_and(|flags| flags.contains(OFlags::NONBLOCK)) {
+        // SAFETY: it takes no arguments.
+        unsafe { real::pause() };
+    }
+    received
+}
+
+fn receive_event(channel: c_int, request: &Request) -> Option<()> {
     answer(|| own(channel).map(drop))?;
     while event_fd::wait(channel) {
         // There is none if it was withdrawn after the wait ended.
