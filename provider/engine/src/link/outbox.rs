@@ -23,7 +23,7 @@ pub struct Outbox<'a> {
     counters: &'a mut QpCounters,
     stream: Stream,
     /// Fixed for a connected QP, and found for each datagram.
-    route: Route,
+    pub route: Route,
     /// The data packets that it may still send.
     pub quota: u32,
     pub stop: Option<Stop>,

@@ -47,6 +47,7 @@ pub struct Habits {
     /// A burst of posts ends in a poll, so its small sends can leave together.
     pub polls_after_burst: Guess,
     pub posts_since_pump: u32,
+    pub last_burst: u32,
     /// The requests and bytes that have been posted and not yet sent.
     pub batch: (u32, u32),
 

@@ -12,10 +12,12 @@ use crate::device::{Core, Pulse};
 pub const LEASE_AFTER: u32 = 24;
 /// The clock is read at every this many pumps.
 const PUMPS_PER_CLOCK: u64 = 8;
-/// Posts without a poll that make a burst, and the most that a batch then holds.
+/// Posts without a poll that make a burst.
 const BURST_FROM: u32 = 4;
-const BATCH_REQUESTS: u32 = 32;
-const BATCH_BYTES: u32 = 56 * 1024;
+/// The requests and bytes at which a batch leaves. A ring is shared with a reader who could be at work already,
+/// whereas over UDP every train that is not full is a trip through the kernel wasted.
+const RING_BATCH: (u32, u32) = (32, 16 * 1024);
+const UDP_BATCH: (u32, u32) = (60, 224 * 1024);
 
 impl Attachment {
     /// For a poll that found its CQ empty. Returns whether the caller should rest.
@@ -23,7 +25,9 @@ impl Attachment {
     pub fn poll(&mut self, core: &mut Core, pulse: &Pulse) -> bool {
         self.count_empty_poll(pulse);
         core.habits.pumps += 1;
-        core.habits.posts_since_pump = 0;
+        if core.habits.posts_since_pump != 0 {
+            core.habits.last_burst = std::mem::take(&mut core.habits.posts_since_pump);
+        }
         // Only a lease has the thread look after a held ACK.
         let moved = self.pump(core, if pulse.is_leased.load(Relaxed) { Pumper::Program } else { Pumper::Device });
         pulse.count_activity(1 + moved);
@@ -51,9 +55,12 @@ impl Attachment {
 
         habits.posts_since_pump += 1;
         habits.batch = (habits.batch.0 + requests, habits.batch.1.saturating_add(bytes));
-        let waits = habits.posts_since_pump > BURST_FROM
-            && habits.batch.0 < BATCH_REQUESTS
-            && habits.batch.1 < BATCH_BYTES
+        let (most_requests, most_bytes) = if qp.standing.last_sent_by_udp { UDP_BATCH } else { RING_BATCH };
+        // In a stream of bursts, a request with others ahead of it is in no hurry.
+        let is_streaming = habits.last_burst > BURST_FROM && qp.transport.pending_sends() > requests as usize;
+        let waits = (habits.posts_since_pump > BURST_FROM || is_streaming)
+            && habits.batch.0 < most_requests
+            && habits.batch.1 < most_bytes
             && habits.polls_after_burst.holds()
             && core.schedule.held_acks.is_empty()
             && qp.transport.state() == crate::State::Rts

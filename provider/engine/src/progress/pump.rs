@@ -13,8 +13,8 @@ use crate::device::Core;
 use crate::diagnosis::taps::Stream;
 use crate::link::{Gate, Outbox, Route, Stop};
 
-/// The data packets that a QP may send before the next QP's turn.
-const QUOTA: u32 = 64;
+/// The data packets that a QP may send before the next QP's turn: whole UDP trains at every MTU.
+const QUOTA: u32 = 60;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pumper {
@@ -159,6 +159,7 @@ impl Attachment {
                         qp.standing.ring_mark = ring.writer.position();
                     }
                 }
+                qp.standing.last_sent_by_udp = outbox.route == Route::Udp;
                 if ack_goes_last {
                     transport.send_responses(&mut adapter, &mut outbox);
                 }

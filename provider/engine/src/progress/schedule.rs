@@ -19,6 +19,7 @@ pub struct Standing {
     pub charge: Option<(Gate, u32)>,
     /// The ring's position after its last request.
     pub ring_mark: u64,
+    pub last_sent_by_udp: bool,
     /// The program's pump count when a request last came for it, until it posts.
     pub asked_at: Option<u64>,
     /// Whether its program answered the last request before polling again.

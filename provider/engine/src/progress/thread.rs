@@ -20,6 +20,8 @@ const TICK: Duration = Duration::from_millis(1);
 const BUSY_FROM: u64 = 24;
 /// After a one-sided request the next usually follows soon, and waking up would take longer than serving it.
 const SPIN: Duration = Duration::from_micros(60);
+/// While it spins, the rounds after which it lets others have the core.
+const YIELD_EVERY: u32 = 16;
 /// The thread goes on ticking this long after its last work, so that a program's next post need not wake it.
 const PARK_AFTER: Duration = Duration::from_millis(8);
 
@@ -162,6 +164,7 @@ impl Worker {
         }
 
         let (mut spin_until, mut last_work) = (start, self.last_work);
+        let mut idle_rounds = 0u32;
         let sleep = loop {
             let mut is_idle = false;
             let sleep = self.locked(|attachment, core| {
@@ -196,9 +199,10 @@ impl Worker {
                 // Notices and closed bells must not wait for the traffic to end.
                 (now - start >= TICK).then_some(Some(Duration::ZERO))
             })?;
+            idle_rounds = if is_idle { idle_rounds + 1 } else { 0 };
             match sleep {
                 Some(sleep) => break sleep,
-                None if is_idle || pulse.is_contended() => self.device.yield_core(),
+                None if idle_rounds % YIELD_EVERY == YIELD_EVERY - 1 || pulse.is_contended() => self.device.yield_core(),
                 None => {}
             }
         };
