@@ -43,11 +43,15 @@ pub struct Habits {
     pub nap: Option<u64>,
     /// A thread that waits for a completion event will not wait long.
     pub event_comes_soon: Guess,
+    /// Its last event did come soon, so it will look for the next one itself and keeps the lease when it arms a CQ.
+    pub waits_in_our_read: bool,
 
     /// A burst of posts ends in a poll, so its small sends can leave together.
     pub polls_after_burst: Guess,
     pub posts_since_pump: u32,
     pub last_burst: u32,
+    /// When a long burst without a lease was last timed.
+    pub burst_mark: Time,
     /// The requests and bytes that have been posted and not yet sent.
     pub batch: (u32, u32),
 
@@ -64,6 +68,19 @@ pub struct Habits {
 impl Habits {
     /// How many waits in a row may be in vain.
     pub const LINGER_TRIES: u8 = 3;
+
+    #[inline]
+    pub fn count_pump(&mut self) {
+        self.pumps += 1;
+        self.end_burst();
+    }
+
+    #[inline]
+    pub fn end_burst(&mut self) {
+        if self.posts_since_pump != 0 {
+            self.last_burst = std::mem::take(&mut self.posts_since_pump);
+        }
+    }
 
     pub fn review(&mut self, now: Time) {
         let Habits { polls_after_burst, answers_again, yield_is_cheap, event_comes_soon, .. } = self;

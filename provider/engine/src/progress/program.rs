@@ -1,8 +1,10 @@
 //! Progress on the program's own threads, inside its posts and polls.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use softverbs_wire::Qpn;
+use softverbs_transport::qp::State;
+use softverbs_wire::{Qpn, Service};
 
 use super::{Attachment, Pumper};
 use crate::clock;
@@ -14,6 +16,9 @@ pub const LEASE_AFTER: u32 = 24;
 const PUMPS_PER_CLOCK: u64 = 8;
 /// Posts without a poll that make a burst.
 const BURST_FROM: u32 = 4;
+/// This many more posts in this time earn a lease, as polling does.
+const LONG_BURST: u32 = 16;
+const LONG_BURST_WITHIN: Duration = Duration::from_micros(500);
 /// The requests and bytes at which a batch leaves. A ring is shared with a reader who could be at work already,
 /// whereas over UDP every train that is not full is a trip through the kernel wasted.
 const RING_BATCH: (u32, u32) = (32, 16 * 1024);
@@ -24,12 +29,8 @@ impl Attachment {
     #[inline]
     pub fn poll(&mut self, core: &mut Core, pulse: &Pulse) -> bool {
         self.count_empty_poll(pulse);
-        core.habits.pumps += 1;
-        if core.habits.posts_since_pump != 0 {
-            core.habits.last_burst = std::mem::take(&mut core.habits.posts_since_pump);
-        }
-        // Only a lease has the thread look after a held ACK.
-        let moved = self.pump(core, if pulse.is_leased.load(Relaxed) { Pumper::Program } else { Pumper::Device });
+        core.habits.count_pump();
+        let moved = self.pump(core, Pumper::of_poll(pulse));
         pulse.count_activity(1 + moved);
         // A look at a socket takes as long as several at rings.
         let weight = if self.outlets.trains.is_some() { 2 } else { 1 };
@@ -53,20 +54,31 @@ impl Attachment {
         (qp.standing.awaits_write, habits.awaits_write) = (is_write, is_write);
         core.schedule.make_ready(qp);
 
-        habits.posts_since_pump += 1;
+        habits.posts_since_pump = habits.posts_since_pump.wrapping_add(1);
         habits.batch = (habits.batch.0 + requests, habits.batch.1.saturating_add(bytes));
         let (most_requests, most_bytes) = if qp.standing.last_sent_by_udp { UDP_BATCH } else { RING_BATCH };
-        // In a stream of bursts, a request with others ahead of it is in no hurry.
-        let is_streaming = habits.last_burst > BURST_FROM && qp.transport.pending_sends() > requests as usize;
-        let waits = (habits.posts_since_pump > BURST_FROM || is_streaming)
-            && habits.batch.0 < most_requests
-            && habits.batch.1 < most_bytes
+        // In a stream of bursts, a request is in no hurry unless the peer has acknowledged all before it.
+        let is_alone = qp.transport.service() == Service::Rc && qp.transport.pending_sends() == requests as usize;
+        let is_streaming = habits.last_burst > BURST_FROM && !is_alone;
+        let is_long_burst = habits.posts_since_pump >= LONG_BURST;
+        let may_wait = (habits.posts_since_pump > BURST_FROM || is_streaming)
             && habits.polls_after_burst.holds()
             && core.schedule.held_acks.is_empty()
-            && qp.transport.state() == crate::State::Rts
-            && pulse.is_leased.load(Relaxed);
-        if !waits {
-            // This renews no lease, since it receives nothing.
+            && qp.transport.state() == State::Rts;
+        let has_room = habits.batch.0 < most_requests && habits.batch.1 < most_bytes;
+        if may_wait && habits.posts_since_pump.is_multiple_of(LONG_BURST) && !pulse.is_leased.load(Relaxed) {
+            let now = clock::now();
+            if now - std::mem::replace(&mut habits.burst_mark, now) < LONG_BURST_WITHIN {
+                self.grant_lease(pulse);
+            }
+        }
+        if !may_wait || !pulse.is_leased.load(Relaxed) {
+            self.transmit(core);
+        } else if !has_room && is_long_burst {
+            // A program that posts and posts also has to receive, or it must not keep the lease.
+            pulse.count_activity(1 + self.pump(core, Pumper::Device));
+            self.run_timers(core, clock::now());
+        } else if !has_room {
             self.transmit(core);
         }
     }
@@ -86,6 +98,8 @@ impl Attachment {
     /// For a program that is about to sleep.
     pub fn end_lease(&mut self, core: &mut Core, pulse: &Pulse) {
         pulse.empty_polls.store(0, Relaxed);
+        core.habits.waits_in_our_read = false;
+        core.habits.end_burst();
         if pulse.is_leased.swap(false, Relaxed) {
             self.pump(core, Pumper::Device);
             if !self.listen(core) {

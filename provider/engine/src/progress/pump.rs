@@ -9,7 +9,7 @@ use softverbs_wire::{Qpn, Service};
 
 use super::schedule::buffer_cost;
 use super::{Attachment, Habits};
-use crate::device::Core;
+use crate::device::{Core, Pulse};
 use crate::diagnosis::taps::Stream;
 use crate::link::{Gate, Outbox, Route, Stop};
 
@@ -22,6 +22,14 @@ pub enum Pumper {
     Program,
     /// Anything else.
     Device,
+}
+
+impl Pumper {
+    /// Only a lease has the progress thread look after a held ACK.
+    #[inline]
+    pub fn of_poll(pulse: &Pulse) -> Pumper {
+        if pulse.is_leased.load(Ordering::Relaxed) { Pumper::Program } else { Pumper::Device }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

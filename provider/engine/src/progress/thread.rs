@@ -202,7 +202,9 @@ impl Worker {
             idle_rounds = if is_idle { idle_rounds + 1 } else { 0 };
             match sleep {
                 Some(sleep) => break sleep,
-                None if idle_rounds % YIELD_EVERY == YIELD_EVERY - 1 || pulse.is_contended() => self.device.yield_core(),
+                None if idle_rounds % YIELD_EVERY == YIELD_EVERY - 1 || pulse.is_contended() => {
+                    self.device.yield_core()
+                }
                 None => {}
             }
         };
@@ -217,6 +219,9 @@ fn take_over(core: &mut Core, device: &Device, now: Time) {
     device.pulse.empty_polls.store(0, Relaxed);
     if core.habits.batch.0 != 0 {
         core.habits.polls_after_burst.fail(now);
+    }
+    if std::mem::take(&mut core.habits.waits_in_our_read) {
+        core.habits.event_comes_soon.fail(now);
     }
     if !core.schedule.held_acks.is_empty() {
         core.habits.answers_again.fail(now);

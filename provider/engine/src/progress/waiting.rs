@@ -23,7 +23,7 @@ const COSTLY_YIELD: Duration = Duration::from_micros(500);
 /// The program may be polling other things too.
 const LONGEST_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000 };
 /// How long a thread looks for its completion event before it sleeps.
-const EVENT_WAIT: Duration = Duration::from_micros(60);
+const EVENT_WAIT: Duration = Duration::from_micros(100);
 /// How long a poll waits for the peer's WRITE. On a busy machine the peer first has to get a core.
 const LINGER: Duration = Duration::from_micros(100);
 const LINGER_WHEN_CROWDED: Duration = Duration::from_millis(2);
@@ -92,17 +92,19 @@ impl Device {
         let mut state = self.lock();
         let (core, Some(attachment)) = state.parts() else { return };
         let is_promising = core.habits.event_comes_soon.holds() && core.habits.yield_is_cheap.holds();
-        // Under a lease another thread is moving them.
-        if !is_promising || self.pulse.is_leased.load(Relaxed) || has_event(core) || !blocks(core) {
+        if has_event(core) {
             return;
+        } else if !is_promising || !blocks(core) {
+            return attachment.end_lease(core, &self.pulse);
         }
         attachment.grant_lease(&self.pulse);
         let (mut state, came) = self.wait_briefly(state, |_| EVENT_WAIT, has_event);
         let (core, Some(attachment)) = state.parts() else { return };
+        core.habits.waits_in_our_read = came;
         if !came {
             core.habits.event_comes_soon.fail(clock::now());
+            attachment.end_lease(core, &self.pulse);
         }
-        attachment.end_lease(core, &self.pulse);
     }
 
     /// Before the completion of a program's only outstanding WRITE is handed over: see [`Habits::lingers`].
@@ -130,7 +132,8 @@ impl Device {
         for round in 1u32.. {
             let (core, Some(attachment)) = state.parts() else { break };
             attachment.count_empty_poll(&self.pulse);
-            let moved = attachment.pump(core, Pumper::Device);
+            core.habits.count_pump();
+            let moved = attachment.pump(core, Pumper::of_poll(&self.pulse));
             self.pulse.count_activity(1 + moved);
             if is_done(core) {
                 return (state, true);

@@ -129,7 +129,9 @@ impl Context {
         if queue.arm(if solicited_only { Arm::Solicited } else { Arm::Any }) {
             core.resources.to_notify.push(cq);
         }
-        attachment.into_iter().for_each(|attachment| attachment.end_lease(core, &self.device.pulse));
+        if let Some(attachment) = attachment.filter(|_| !core.habits.waits_in_our_read) {
+            attachment.end_lease(core, &self.device.pulse);
+        }
         Ok(())
     }
 

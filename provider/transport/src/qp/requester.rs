@@ -235,6 +235,7 @@ impl Requester {
     pub fn fail(&mut self, config: &Config, adapter: &mut impl Adapter, error: SendError) -> Box<Failure> {
         let Posted { request, len, .. } = self.queue.posted[self.queue.posted.head()];
         self.queue.complete(config, adapter, error.status());
+        let len = if let Work::Flush { len, .. } = request.work { len } else { len };
         let (kind, remote, psn) = (request.work.kind(), request.work.remote(), Self::psn(config, self.acknowledged));
         Box::new(Failure::Send { id: request.id, kind, len, remote, psn, error })
     }
