@@ -223,7 +223,9 @@ impl InboundRing {
 
 impl Socket {
     fn receive(&mut self, core: &mut Core, port: &PortView, settings: &Settings, is_deferring: &mut bool) -> u32 {
-        let mut taken = 0;
+        // A sender whose window is all in this socket must get an ACK while we still have some of it to work on.
+        let most_bytes = self.receiver.buffer_size() / 12;
+        let (mut taken, mut bytes) = (0, 0);
         while let Some((train, first)) = self.train.take().or_else(|| Some((self.next_train(core)?, 0))) {
             let envelope = &train.envelope;
             let is_admitted = self.admits(&train, port, settings);
@@ -243,7 +245,8 @@ impl Socket {
                 }
                 taken += 1;
             }
-            if taken >= BATCH || !self.is_busy {
+            bytes += train.len;
+            if taken >= BATCH || bytes >= most_bytes || !self.is_busy {
                 break;
             }
         }

@@ -157,14 +157,15 @@ impl Worker {
             self.next_review = start + TICK / 2;
         }
         if pulse.is_leased.load(Relaxed) {
-            if self.is_busy {
+            // One long pump counts for nothing until it ends.
+            if self.is_busy || self.device.try_lock().is_none() {
                 return Ok(Some(TICK));
             }
             self.locked(|_, core| take_over(core, self.device, start))?;
         }
 
         let (mut spin_until, mut last_work) = (start, self.last_work);
-        let mut idle_rounds = 0u32;
+        let (mut idle_rounds, mut is_spinning) = (1u32, false);
         let sleep = loop {
             let mut is_idle = false;
             let sleep = self.locked(|attachment, core| {
@@ -175,6 +176,10 @@ impl Worker {
                 }
                 let completions = core.resources.completions;
                 is_idle = attachment.pump(core, Pumper::Device) == 0;
+                // Without a usable TSC, a look at the clock takes longer than a pump.
+                if is_idle && is_spinning && !idle_rounds.is_multiple_of(YIELD_EVERY / 2) {
+                    return None;
+                }
                 let now = clock::now();
                 if !is_idle || core.schedule.is_touched {
                     last_work = now;
@@ -187,7 +192,8 @@ impl Worker {
                     let is_crowded = !core.habits.yield_is_cheap.holds();
                     spin_until = if wakes_program || is_crowded { now } else { now + SPIN };
                 }
-                if now < spin_until {
+                is_spinning = now < spin_until;
+                if is_spinning {
                     attachment.inbox.stop_listening();
                 } else if attachment.listen(core) {
                     let deadline = attachment.next_deadline(core, now).map(|deadline| deadline - now);
@@ -199,7 +205,7 @@ impl Worker {
                 // Notices and closed bells must not wait for the traffic to end.
                 (now - start >= TICK).then_some(Some(Duration::ZERO))
             })?;
-            idle_rounds = if is_idle { idle_rounds + 1 } else { 0 };
+            idle_rounds = if is_idle { idle_rounds + 1 } else { 1 };
             match sleep {
                 Some(sleep) => break sleep,
                 None if idle_rounds % YIELD_EVERY == YIELD_EVERY - 1 || pulse.is_contended() => {
