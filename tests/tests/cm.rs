@@ -170,8 +170,9 @@ fn ten_thousand_connections_leak_nothing() {
     const CYCLES: usize = 10_000;
     let bed = testbed(Layout::Ring);
     let mut server = serve(&bed.server, "");
-    let mut client =
-        bed.client.run(&format!("cm cycle {} {PORT} {CYCLES}", bed.server.address())).timeout(LONG).spawn();
+    // With so few QP numbers, a leaked one soon fails a cycle.
+    let cycle = bed.client.run(&format!("cm cycle {} {PORT} {CYCLES}", bed.server.address()));
+    let mut client = cycle.options("--limit max_qp=4").timeout(LONG).spawn();
     let pids = [client.pid(), server.pid(), counter(&bed.server, "pid") as u32];
     let [warm, done] = [("warm", CYCLES / 4), ("done", CYCLES)].map(|(stage, cycles)| {
         client.await_output(stage);

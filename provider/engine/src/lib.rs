@@ -3,6 +3,7 @@
 //! There is one [`Device`], behind one lock. A [`Context`] on it offers the verbs, with handles in place of C
 //! structs. Posting and polling move packets on the caller's thread; a progress thread takes over when they stop.
 
+mod arch;
 mod cancellation;
 mod clock;
 mod device;
@@ -18,6 +19,7 @@ pub mod settings;
 mod verb;
 mod verbs;
 
+pub use arch::IMPORT_RELOCATIONS;
 pub use cancellation::Uncancellable;
 pub use clock::now;
 pub use device::Device;

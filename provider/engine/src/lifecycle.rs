@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
+use std::os::unix::thread::JoinHandleExt;
 use std::sync::{MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
@@ -89,7 +90,9 @@ impl Device {
         if let Some(Attachment { poller, thread: Some(thread), .. }) = &mut { attachment } {
             poller.kick();
             // Waiting for it means that all our descriptors are closed on return. Joining would be a cancellation point.
-            while !thread.is_finished() && thread.thread().id() != std::thread::current().id() {
+            // SAFETY: this only reads the calling thread's ID.
+            let is_this_thread = thread.as_pthread_t() == unsafe { libc::pthread_self() };
+            while !thread.is_finished() && !is_this_thread {
                 pause(Duration::from_micros(20));
             }
         }

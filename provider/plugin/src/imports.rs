@@ -12,12 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use libc::{Elf64_Phdr, Elf64_Rela, Elf64_Sym, dl_phdr_info};
 use rustix::io::Errno;
 use rustix::mm::{MprotectFlags, mprotect};
-
-/// The relocations that fill in the address of an imported function: GLOB_DAT and JUMP_SLOT.
-#[cfg(target_arch = "x86_64")]
-const IMPORT_RELOCATIONS: [u32; 2] = [6, 7];
-#[cfg(target_arch = "aarch64")]
-const IMPORT_RELOCATIONS: [u32; 2] = [1025, 1026];
+use softverbs_engine::IMPORT_RELOCATIONS;
 
 const DT_PLTRELSZ: u64 = 2;
 const DT_STRTAB: u64 = 5;

@@ -1,11 +1,12 @@
 //! What the progress thread sleeps on.
 
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::ffi::c_long;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::ptr;
 use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{self, Errno};
 
 /// What a descriptor is watched for.
@@ -70,14 +71,20 @@ impl Poller {
     }
 
     /// Replaces `ready` with what woke it. The timeout is rounded up to milliseconds.
-    pub fn wait(&self, timeout: Option<Duration>, ready: &mut Vec<Source>) -> Result<(), Errno> {
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout.min(Duration::from_secs(3600))).ok());
+    pub fn wait(&self, timeout: Option<Duration>, ready: &mut Vec<Source>) -> std::io::Result<()> {
+        let millis = timeout.map_or(-1, |timeout| timeout.as_micros().div_ceil(1000).min(i32::MAX as u128) as c_long);
+        let mut events = [libc::epoll_event { events: 0, u64: 0 }; 32];
+        let (epoll, no_mask) = (c_long::from(self.epoll.as_raw_fd()), ptr::null::<libc::sigset_t>());
+        // SAFETY: the kernel fills at most the events that it is given. rustix leaves this call's last argument
+        // unset, which valgrind would report in the user's program.
+        let count = unsafe {
+            libc::syscall(libc::SYS_epoll_pwait, epoll, events.as_mut_ptr(), events.len(), millis, no_mask, 0usize)
+        };
         ready.clear();
-        match epoll::wait(&self.epoll, &mut [MaybeUninit::<epoll::Event>::uninit(); 32], timeout.as_ref()) {
-            Ok((events, _)) => ready.extend(events.iter().map(|event| Source::decode({ event.data }.u64()))),
-            Err(Errno::INTR) => {}
-            Err(errno) => return Err(errno),
+        ready.extend(events.iter().take(count.max(0) as usize).map(|event| Source::decode(event.u64)));
+        match std::io::Error::last_os_error() {
+            error if count < 0 && error.kind() != std::io::ErrorKind::Interrupted => Err(error),
+            _ => Ok(()),
         }
-        Ok(())
     }
 }

@@ -11,8 +11,7 @@ use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 use softverbs_transport::qp::{Atomic, Denial};
 
-use super::arch;
-use crate::{Error, Result};
+use crate::{Error, Result, arch};
 
 const SIGNALS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
 static EARLIER_ACTIONS: OnceLock<[libc::sigaction; 2]> = OnceLock::new();

@@ -1,6 +1,5 @@
 //! Registered memory: who may touch it, and how it is touched without risk to the process.
 
-mod arch;
 pub mod guarded;
 mod keys;
 

@@ -1,6 +1,6 @@
 //! All connections of a port: matching messages to them, their timers, and the limits on what peers can make us hold.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use softverbs_wire::cm::{CommId, Drep, Message, Rej, RejectReason, Req};
@@ -79,14 +79,15 @@ type RemoteQp = (Route, u64, Qpn);
 /// After any call that takes the time, drain [`Manager::poll_output`], and call [`Manager::handle_timeout`] when
 /// [`Manager::poll_deadline`] has come.
 pub struct Manager<Owner> {
-    entries: HashMap<CommId, Entry<Owner>>,
+    /// Trees throughout: under endless churn a hash table doubles even though its population is bounded.
+    entries: BTreeMap<CommId, Entry<Owner>>,
     /// Passive connections by the peer's ID, for messages that do not carry ours.
-    openings: HashMap<(Route, CommId), CommId>,
-    remote_qps: HashMap<RemoteQp, CommId>,
+    openings: BTreeMap<(Route, CommId), CommId>,
+    remote_qps: BTreeMap<RemoteQp, CommId>,
     deadlines: BTreeSet<(Time, CommId)>,
     /// Closed and released, oldest first.
     lingering: BTreeSet<(Time, CommId)>,
-    half_open: HashMap<Link, usize>,
+    half_open: BTreeMap<Link, usize>,
     outputs: VecDeque<Output<Owner>>,
     last_id: u32,
     /// Until then, what seems not to exist may yet be resumed, so nothing is refused.
@@ -97,12 +98,12 @@ impl<Owner: Copy> Manager<Owner> {
     /// IDs count up from `first_id`. Make it random, so that a successor's differ from its predecessor's.
     pub fn new(first_id: u32) -> Self {
         Manager {
-            entries: HashMap::new(),
-            openings: HashMap::new(),
-            remote_qps: HashMap::new(),
+            entries: BTreeMap::new(),
+            openings: BTreeMap::new(),
+            remote_qps: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             lingering: BTreeSet::new(),
-            half_open: HashMap::new(),
+            half_open: BTreeMap::new(),
             outputs: VecDeque::new(),
             last_id: first_id.wrapping_sub(1),
             resuming_until: Time(0),

@@ -29,7 +29,7 @@ fn timeout(exponent: u8) -> Duration {
 }
 
 /// The caller's name for a network. Messages on one link never affect connections on another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Link {
     /// Between the processes of one fabric on this host.
     Host {
@@ -41,7 +41,7 @@ pub enum Link {
 }
 
 /// Where a connection's messages travel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Route {
     pub link: Link,
     pub local: Gid,

@@ -1,12 +1,18 @@
-//! All of the engine's architecture-specific code: the only instructions that touch registered memory.
+//! All the architecture-specific code: two ELF constants, and the only instructions that touch registered memory.
 //!
-//! They lie between `softverbs_guarded_start` and `softverbs_guarded_fault`, call nothing and use no stack, so the
+//! Those lie between `softverbs_guarded_start` and `softverbs_guarded_fault`, call nothing and use no stack, so the
 //! fault handler can resume any of them at `softverbs_guarded_fault`, which returns false.
 //!
 //! A copy stores its last 8 bytes (4, 2 or 1 if it is shorter) last and in one piece, as programs that spin on the
 //! end of a message expect.
 
 use std::arch::global_asm;
+
+/// The relocations that fill in the address of an imported function: GLOB_DAT and JUMP_SLOT.
+#[cfg(target_arch = "x86_64")]
+pub const IMPORT_RELOCATIONS: [u32; 2] = [6, 7];
+#[cfg(target_arch = "aarch64")]
+pub const IMPORT_RELOCATIONS: [u32; 2] = [1025, 1026];
 
 unsafe extern "C" {
     /// `len` must not be 0. `wide` must come from [`has_wide_vectors`].
