@@ -20,8 +20,9 @@ const TICK: Duration = Duration::from_millis(1);
 const BUSY_FROM: u64 = 24;
 /// After a one-sided request the next usually follows soon, and waking up would take longer than serving it.
 const SPIN: Duration = Duration::from_micros(60);
-/// While it spins, the rounds after which it lets others have the core.
-const YIELD_EVERY: u32 = 16;
+/// While it spins, it lets others have the core after this long with nothing to do.
+const YIELD_AFTER: Duration = Duration::from_micros(4);
+const ROUNDS_PER_CLOCK: u32 = 8;
 /// The thread goes on ticking this long after its last work, so that a program's next post need not wake it.
 const PARK_AFTER: Duration = Duration::from_millis(8);
 
@@ -165,9 +166,9 @@ impl Worker {
         }
 
         let (mut spin_until, mut last_work) = (start, self.last_work);
-        let (mut idle_rounds, mut is_spinning) = (1u32, false);
+        let (mut idle_rounds, mut is_spinning, mut idle_since) = (1u32, false, start);
         let sleep = loop {
-            let mut is_idle = false;
+            let (mut is_idle, mut should_yield) = (false, false);
             let sleep = self.locked(|attachment, core| {
                 attachment.thread_is_parked = false;
                 if pulse.is_leased.load(Relaxed) || pulse.empty_polls.load(Relaxed) >= LEASE_AFTER {
@@ -177,12 +178,16 @@ impl Worker {
                 let completions = core.resources.completions;
                 is_idle = attachment.pump(core, Pumper::Device) == 0;
                 // Without a usable TSC, a look at the clock takes longer than a pump.
-                if is_idle && is_spinning && !idle_rounds.is_multiple_of(YIELD_EVERY / 2) {
+                if is_idle && is_spinning && !idle_rounds.is_multiple_of(ROUNDS_PER_CLOCK) {
                     return None;
                 }
                 let now = clock::now();
                 if !is_idle || core.schedule.is_touched {
                     last_work = now;
+                }
+                should_yield = is_idle && now - idle_since >= YIELD_AFTER;
+                if should_yield || !is_idle {
+                    idle_since = now;
                 }
                 attachment.run_timers(core, now);
                 core.schedule.wants_thread = false;
@@ -208,9 +213,7 @@ impl Worker {
             idle_rounds = if is_idle { idle_rounds + 1 } else { 1 };
             match sleep {
                 Some(sleep) => break sleep,
-                None if idle_rounds % YIELD_EVERY == YIELD_EVERY - 1 || pulse.is_contended() => {
-                    self.device.yield_core()
-                }
+                None if should_yield || pulse.is_contended() => self.device.yield_core(),
                 None => {}
             }
         };

@@ -238,7 +238,7 @@ impl Requester {
         let probe_at = (link == LinkState::Lossy && config.attributes.retry_count != 0).then(|| {
             if now >= stall.last_probe.unwrap_or(since) + patience.duration() {
                 (*probe_due, stall.last_probe, stall.went_back) = (true, Some(now), false);
-                patience.probed();
+                patience.probed(now, self.acknowledged);
             }
             stall.last_probe.unwrap_or(since) + patience.duration()
         });

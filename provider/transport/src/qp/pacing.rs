@@ -44,6 +44,8 @@ pub(super) struct Patience {
     doublings: u32,
     /// When this many packets had been sent.
     timing: Option<(Time, u64)>,
+    /// When the last probe left, and how many packets had been acknowledged.
+    probe: Option<(Time, u64)>,
 }
 
 impl Patience {
@@ -58,12 +60,17 @@ impl Patience {
             self.round_trip = (self.round_trip * 3 + (now - start)) / 4;
             self.doublings = 0;
         }
+        // An answer so soon after a probe was most likely to it.
+        if self.probe.take_if(|(_, before)| acknowledged > *before).is_some_and(|(then, _)| now - then < Self::LEAST) {
+            self.vindicated();
+        }
         if sent > acknowledged {
             self.timing.get_or_insert((now, sent));
         }
     }
 
-    pub fn probed(&mut self) {
+    pub fn probed(&mut self, now: Time, acknowledged: u64) {
+        self.probe = Some((now, acknowledged));
         // The next answer may be to the probe, so it times nothing.
         self.timing = None;
         self.doublings = (self.doublings + 1).min(10);

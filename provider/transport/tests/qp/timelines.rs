@@ -89,6 +89,18 @@ fn probes_repair_a_lost_tail_early_and_use_no_retry() {
 }
 
 #[test]
+fn probes_that_are_answered_at_once_do_not_back_off() {
+    let (mut a, mut b) = (Node::rc(), Node::rc());
+    for _ in 0..5 {
+        a.post(read(0), &[]);
+        a.output();
+        let (waited, probe) = a.wait(Lossy);
+        assert_eq!(waited, Duration::from_micros(300));
+        a.exchange(&b.exchange(&probe));
+    }
+}
+
+#[test]
 fn a_probe_never_asks_for_a_read_from_beyond_its_first_missing_packet() {
     let (mut a, mut b) = (Node::rc(), Node::rc());
     a.post(read(0), &[sge(0, 4 * MTU)]);
