@@ -17,7 +17,7 @@ def expected_icrc(frame):
     # scapy's own check knows only IPv4. These are the fields that may change on the way.
     masked = IPv6(bytes(frame[IPv6]))
     masked.tc, masked.fl, masked.hlim, masked.payload.chksum = 0xFF, 0xFFFFF, 0xFF, 0xFFFF
-    covered = bytearray(b"\xff" * 8 + bytes(masked)[:48] + frame.original[14 + 48 : -4])
+    covered = bytearray(b"\xff" * 8 + bytes(masked)[:48] + frame.original[14 + 48:-4])
     covered[8 + 48 + 4] = 0xFF
     return struct.pack("<I", zlib.crc32(covered))
 
