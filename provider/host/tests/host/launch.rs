@@ -68,7 +68,9 @@ fn the_service_inherits_nothing() {
         assert_eq!(link(format!("/proc/{pid}/cwd")).as_os_str(), "/");
         assert_eq!(read("environ"), "");
         assert!(read("status").contains("SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000"));
-        let session = |pid| rustix::process::getsid(rustix::process::Pid::from_raw(pid)).unwrap();
+        // SAFETY: it only reads. Ours is 0 when its leader is outside this PID namespace, which rustix cannot say.
+        let session = |pid| unsafe { libc::getsid(pid) };
+        assert!(session(pid as i32) > 0);
         assert_ne!(session(pid as i32), session(0));
         let limits = read("limits");
         let files: Vec<_> =
