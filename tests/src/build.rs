@@ -26,6 +26,11 @@ pub fn optional_input(variable: &str, what: &str) -> Option<PathBuf> {
     path.map(PathBuf::from)
 }
 
+/// Whether `SOFTVERBS_TEST_FULL=1` asks for the sizes that take too long for every run.
+pub fn is_full_size() -> bool {
+    env::var("SOFTVERBS_TEST_FULL").as_deref() == Ok("1")
+}
+
 /// The prefix of an rdma-core release that is newer than the system's, such as conda-forge's.
 pub fn newer_rdma_core() -> Option<PathBuf> {
     optional_input("SOFTVERBS_TEST_RDMA_CORE", "a newer rdma-core")

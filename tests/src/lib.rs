@@ -26,7 +26,7 @@ pub mod workload;
 
 use std::panic::{self, AssertUnwindSafe};
 
-pub use build::{CProgram, newer_rdma_core, optional_input, repository};
+pub use build::{CProgram, is_full_size, newer_rdma_core, optional_input, repository};
 pub use counters::Counters;
 pub use host::Host;
 pub use program::{Finished, Program, Running};
