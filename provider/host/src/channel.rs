@@ -34,13 +34,13 @@ pub(crate) struct Frame {
     body_len: usize,
 }
 
-pub(crate) struct Message<T> {
+pub struct Message<T> {
     pub body: T,
     pub fds: Fds,
 }
 
 /// The descriptors that came with a message.
-pub(crate) struct Fds {
+pub struct Fds {
     received: std::vec::IntoIter<OwnedFd>,
     /// The kernel dropped some, because this process is at its limit.
     truncated: bool,
@@ -119,10 +119,7 @@ pub(crate) fn receive<T: DeserializeOwned>(socket: BorrowedFd, deadline: Instant
 }
 
 /// Never waits.
-pub(crate) fn try_receive<T: DeserializeOwned>(
-    socket: BorrowedFd,
-    flags: RecvFlags,
-) -> Result<Option<Message<T>>, Error> {
+pub fn try_receive<T: DeserializeOwned>(socket: BorrowedFd, flags: RecvFlags) -> Result<Option<Message<T>>, Error> {
     let mut datagram = [0; 1 + MAX_INLINE];
     let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -8,7 +8,7 @@
 //! close-on-exec and raises no signal.
 
 mod block;
-mod channel;
+pub mod channel;
 pub mod client;
 pub mod cm;
 mod election;
@@ -16,8 +16,9 @@ mod error;
 mod held_acks;
 pub mod inspect;
 pub mod interfaces;
+pub mod poller;
 mod profile;
-mod protocol;
+pub mod protocol;
 pub mod service;
 mod sys;
 pub mod udp;

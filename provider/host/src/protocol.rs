@@ -20,12 +20,12 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
 
 /// The one message that must stay the same in every version.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Greeting {
+pub struct Greeting {
     pub version: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Request {
+pub enum Request {
     /// Descriptors: the page of held ACKs, then the vault if the former seat has a socket.
     Join {
         profile: Profile,
@@ -55,7 +55,7 @@ pub(crate) enum Request {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Reply {
+pub enum Reply {
     /// Descriptors: the socket for events, then for a new seat with a socket the vault and that socket.
     Joined(Seat),
     Introduced(Introduction),
@@ -68,7 +68,7 @@ pub(crate) enum Reply {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Event {
+pub enum Event {
     /// Descriptors: the ring and its bell.
     Ring {
         from: Block,
@@ -85,7 +85,7 @@ pub(crate) enum Event {
 
 /// What a member was given, and reclaims from a successor if the service dies.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Seat {
+pub struct Seat {
     pub block: Block,
     /// Its index among the sockets on port 4791.
     pub socket: Option<u16>,
@@ -104,7 +104,7 @@ pub enum Introduction {
 
 /// Ties an answer to its question.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ticket(pub(crate) u64);
+pub struct Ticket(pub u64);
 
 /// The service's view of the host.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -16,11 +16,13 @@ pub(crate) fn keeping_errno(call: impl FnOnce() -> c_long) -> Result<usize, Errn
     usize::try_from(result).map_err(|_| Errno::from_raw_os_error(unsafe { location.replace(saved) }))
 }
 
+/// A sixth argument is always 0.
+///
 /// # Safety
 /// `args` must be what system call `number` expects, with every pointer valid for what the call does with it.
 pub(crate) unsafe fn syscall(number: c_long, args: [usize; 5]) -> Result<usize, Errno> {
     // SAFETY: the caller's duty.
-    keeping_errno(|| unsafe { libc::syscall(number, args[0], args[1], args[2], args[3], args[4]) })
+    keeping_errno(|| unsafe { libc::syscall(number, args[0], args[1], args[2], args[3], args[4], 0usize) })
 }
 
 pub(crate) fn set_option<T>(socket: impl AsFd, level: c_int, name: c_int, value: T) -> Result<(), Errno> {

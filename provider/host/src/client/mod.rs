@@ -11,7 +11,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
-use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::net::RecvFlags;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use softverbs_wire::Gid;
@@ -19,6 +18,7 @@ use softverbs_wire::Gid;
 use self::descriptor::Descriptor;
 use crate::channel::{self, Message};
 pub use crate::held_acks::HeldAcks;
+use crate::poller::Poller;
 use crate::protocol::{Event, PATIENCE, Reply, Request, Seat};
 pub use crate::protocol::{Introduction, Ticket};
 use crate::udp::Receiver;
@@ -53,8 +53,8 @@ pub struct Client {
     vault: Option<Descriptor>,
     requests: Descriptor,
     events: Descriptor,
-    /// An epoll set of `events`, or of the timer for the next attempt to rejoin.
-    readiness: OwnedFd,
+    /// Watches `events`, or the timer for the next attempt to rejoin.
+    readiness: Poller<()>,
     /// Locked from a request to its reply, and before `inbox`.
     session: Mutex<Session>,
     inbox: Mutex<Inbox>,
@@ -81,7 +81,7 @@ impl Client {
     pub fn join(profile: &Profile) -> Result<(Self, Option<Receiver>), Error> {
         let executable = launch::executable();
         let (held_acks, file) = HeldAcks::create().map_err(Error::system("share a page with the host service"))?;
-        let readiness = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::system("create an epoll set"))?;
+        let readiness = Poller::new().map_err(Error::system("create an epoll set"))?;
         let mut admission = admission::seek(executable.as_deref(), profile, None, &[file.as_fd()])?;
         let events = Descriptor::new(admission.fds.take()?);
         let (mut vault, mut receiver) = (None, None);
@@ -286,8 +286,7 @@ impl Client {
     }
 
     fn watch(&self, fd: BorrowedFd) -> Result<(), Error> {
-        epoll::add(&self.readiness, fd, EventData::new_u64(0), EventFlags::IN)
-            .map_err(Error::system("watch for notices"))
+        self.readiness.watch(fd, ()).map_err(Error::system("watch for notices"))
     }
 
     /// Salvages a dead service's notices and empties `readiness`. Closing what it watches would not be enough while a
@@ -296,7 +295,7 @@ impl Client {
         let (events, mut inbox) = (self.events.get()?, self.inbox());
         inbox.salvaged.extend(std::iter::from_fn(|| receive_notice(events).ok()?));
         let timer = inbox.retry_timer.take();
-        let _ = epoll::delete(&self.readiness, timer.as_ref().map_or(events, AsFd::as_fd));
+        self.readiness.unwatch(timer.as_ref().map_or(events, AsFd::as_fd));
         Ok(inbox)
     }
 }

@@ -10,6 +10,5 @@ mod session;
 
 pub(crate) use exchange::{Caller, Delivery, Exchange};
 pub use ports::{Claim, PortError, Scope, Sharing};
-pub use protocol::Notice;
-pub(crate) use protocol::{Reply, Request};
+pub use protocol::{Notice, Reply, Request};
 pub use session::{Error, News, Session};

@@ -10,7 +10,7 @@ use softverbs_wire::{Envelope, Gid};
 use super::{Claim, PortError};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Request {
+pub enum Request {
     /// Comes first. Until then, every other request gets [`Reply::Unregistered`].
     Register {
         epoch: u32,
@@ -39,7 +39,7 @@ pub(crate) enum Request {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Reply {
+pub enum Reply {
     Unregistered,
     Done,
     Claimed(Result<u16, PortError>),

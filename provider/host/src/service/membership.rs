@@ -9,9 +9,9 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use super::members::Member;
 use super::outbox::Outbox;
-use super::poller::{ConnectionId, Source};
 use super::pool::{OpenError, Pool};
 use super::port::Port;
+use super::source::{ConnectionId, Source};
 use super::{Role, Service};
 use crate::protocol::{Event, Reply, Seat};
 use crate::{Block, Profile, Refusal, held_acks};
@@ -92,7 +92,7 @@ impl Service {
         let failed = Refusal::system("open a socket for notices");
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None).map_err(failed)?;
-        self.poller.add(&ours, Source::Events(connection)).map_err(failed)?;
+        self.poller.watch(&ours, Source::Events(connection)).map_err(failed)?;
         let (mut events, mut fds) = (Outbox::new(ours), vec![theirs]);
 
         let seat = match former {

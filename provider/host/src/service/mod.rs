@@ -3,11 +3,11 @@
 mod members;
 mod membership;
 mod outbox;
-mod poller;
 mod pool;
 mod port;
 mod qp1;
 mod requests;
+mod source;
 mod steering;
 mod vault;
 
@@ -24,9 +24,10 @@ use softverbs_wire::Psn;
 use self::members::Members;
 use self::membership::Applicant;
 use self::outbox::Outbox;
-use self::poller::{ConnectionId, Poller, Source};
 use self::port::Port;
+use self::source::{ConnectionId, Source};
 use crate::cm::Exchange;
+use crate::poller::Poller;
 use crate::protocol::{Counters, Greeting, VERSION};
 use crate::{Block, Error, election, sys};
 
@@ -56,11 +57,11 @@ fn lift_inherited_limits() {
     let _ = rustix::thread::sched_setaffinity(None, &cpus);
 }
 
-struct Service {
+pub struct Service {
     /// First, so that it is closed before the name is released to a successor.
     port: Option<Port>,
     listener: OwnedFd,
-    poller: Poller,
+    poller: Poller<Source>,
     connections: HashMap<ConnectionId, Connection>,
     next_connection: ConnectionId,
     members: Members,
@@ -92,9 +93,10 @@ enum Role {
 }
 
 impl Service {
-    fn new(listener: OwnedFd) -> Result<Self, Errno> {
+    /// `listener` must not block.
+    pub fn new(listener: OwnedFd) -> Result<Self, Errno> {
         let poller = Poller::new()?;
-        poller.add(&listener, Source::Listener)?;
+        poller.watch(&listener, Source::Listener)?;
         Ok(Self {
             port: None,
             listener,
@@ -114,18 +116,25 @@ impl Service {
     }
 
     fn serve(mut self) -> Result<(), Errno> {
-        loop {
-            self.set_timers(Instant::now());
-            for source in self.poller.wait(self.next_deadline())? {
-                self.attend(source);
-                self.deliver_cm();
-            }
-            let now = Instant::now();
-            self.run_timers(now);
-            if self.exit_at.is_some_and(|exit_at| exit_at <= now) {
-                return Ok(());
-            }
+        while self.exit_at.is_none_or(|exit_at| Instant::now() < exit_at) {
+            self.turn(None)?;
         }
+        Ok(())
+    }
+
+    /// Waits for work, but no longer than `until`, and does it. Returns whether any socket was ready.
+    pub fn turn(&mut self, until: Option<Instant>) -> Result<bool, Errno> {
+        let now = Instant::now();
+        self.set_timers(now);
+        let deadline = self.next_deadline().into_iter().chain(until).min();
+        let mut ready = Vec::new();
+        self.poller.wait(deadline.map(|deadline| deadline.saturating_duration_since(now)), &mut ready)?;
+        for &source in &ready {
+            self.attend(source);
+            self.deliver_cm();
+        }
+        self.run_timers(Instant::now());
+        Ok(!ready.is_empty())
     }
 
     fn attend(&mut self, source: Source) {
@@ -207,7 +216,7 @@ impl Service {
         self.next_connection += 1;
         let mut replies = Outbox::new(socket);
         // On failure the connection closes, and the client tries again.
-        if self.poller.add(&replies, Source::Requests(id)).is_ok()
+        if self.poller.watch(&replies, Source::Requests(id)).is_ok()
             && replies.send(&Greeting { version: VERSION }, Vec::new()).is_ok()
         {
             self.connections.insert(id, Connection { replies, pid, role: Role::Visitor });

@@ -6,9 +6,10 @@ use std::os::fd::AsFd;
 use rustix::io::Errno;
 use softverbs_wire::{Envelope, icrc};
 
-use super::poller::{Poller, Source};
 use super::pool::Pool;
+use super::source::Source;
 use super::steering::{DISCARD, QP1};
+use crate::poller::Poller;
 use crate::udp::{MAX_TRAIN_LEN, Sender, Train};
 
 /// How many trains are read from a socket before the loop attends to others, so that a flood starves nobody.
@@ -22,15 +23,15 @@ pub(super) struct Port {
 }
 
 impl Port {
-    pub fn open(pool: Pool, poller: &Poller) -> Result<Self, Errno> {
-        poller.add(pool.receiver(QP1), Source::Qp1)?;
-        poller.add(pool.receiver(DISCARD), Source::Discard).inspect_err(|_| poller.remove(pool.receiver(QP1)))?;
+    pub fn open(pool: Pool, poller: &Poller<Source>) -> Result<Self, Errno> {
+        poller.watch(pool.receiver(QP1), Source::Qp1)?;
+        poller.watch(pool.receiver(DISCARD), Source::Discard).inspect_err(|_| poller.unwatch(pool.receiver(QP1)))?;
         Ok(Self { pool, senders: HashMap::new() })
     }
 
-    pub fn close(self, poller: &Poller) {
-        poller.remove(self.pool.receiver(QP1));
-        poller.remove(self.pool.receiver(DISCARD));
+    pub fn close(self, poller: &Poller<Source>) {
+        poller.unwatch(self.pool.receiver(QP1));
+        poller.unwatch(self.pool.receiver(DISCARD));
     }
 
     /// Reads a burst from the socket at `index`. `handle` gets each datagram, unchecked and with its ICRC.

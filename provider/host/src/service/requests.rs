@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::net::RecvFlags;
 
-use super::poller::ConnectionId;
+use super::source::ConnectionId;
 use super::{Role, Service};
 use crate::channel::{self, Fds, Message};
 use crate::protocol::{Counters, Event, Introduction, Reply, Request, Status, Ticket};
