@@ -147,9 +147,10 @@ void free_side(struct side *side)
 	OK(side->ah ? ibv_destroy_ah(side->ah) : 0);
 	OK(ibv_destroy_cq(side->cq));
 	OK(side->channel ? ibv_destroy_comp_channel(side->channel) : 0);
+	size_t length = side->mr->length;
 	OK(ibv_dereg_mr(side->mr));
 	OK(ibv_dealloc_pd(side->pd));
-	OK(munmap(side->memory, MEMORY));
+	OK(munmap(side->memory, length));
 	free(side);
 }
 

@@ -128,10 +128,8 @@ TRAFFIC_CASE(atomics_are_atomic_among_qps_and_processors)
 static void sleep_until_received(struct side *side)
 {
 	struct ibv_wc wc;
-	while (OK(ibv_req_notify_cq(side->cq, 0)), !poll_one(side, &wc)) {
-		OK(ibv_get_cq_event(side->channel, &(struct ibv_cq *){ 0 }, &(void *){ 0 }));
-		ibv_ack_cq_events(side->cq, 1);
-	}
+	while (OK(ibv_req_notify_cq(side->cq, 0)), !poll_one(side, &wc))
+		consume_cq_event(side);
 	CHECK(wc.status == IBV_WC_SUCCESS && wc.opcode == IBV_WC_RECV);
 }
 

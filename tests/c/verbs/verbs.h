@@ -81,6 +81,7 @@ struct patience {
 	unsigned rounds;
 	uint64_t since;
 };
+extern unsigned patience_seconds;
 void be_patient(struct patience *patience, const char *what);
 uint64_t nanoseconds(clockid_t clock);
 /* Gives something that must not happen the time to happen. */
@@ -232,6 +233,8 @@ void expect_delivery(struct side *side);
 /* Posts a request that has no number, and checks how it ends. */
 #define run(side, work, status) (post(side, work), expect(side, 0, status))
 
+/* Waits for one on the side's channel, and acknowledges it. */
+void consume_cq_event(struct side *side);
 /* Returns it unacknowledged. `object` is its QP, CQ or SRQ, or NULL for the port. */
 struct ibv_async_event take_event(struct ibv_context *context, enum ibv_event_type type, void *object);
 void expect_async_event(struct ibv_context *context, enum ibv_event_type type, void *object);

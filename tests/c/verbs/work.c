@@ -224,6 +224,12 @@ void expect_delivery(struct side *side)
 	expect_completion(side->peer, id, IBV_WC_SUCCESS);
 }
 
+void consume_cq_event(struct side *side)
+{
+	OK(ibv_get_cq_event(side->channel, &(struct ibv_cq *){ 0 }, &(void *){ 0 }));
+	ibv_ack_cq_events(side->cq, 1);
+}
+
 struct ibv_async_event take_event(struct ibv_context *context, enum ibv_event_type type, void *object)
 {
 	struct ibv_async_event event;
