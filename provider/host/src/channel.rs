@@ -162,7 +162,7 @@ fn wait(socket: BorrowedFd, flags: PollFlags, deadline: Instant) -> Result<(), E
 fn failure(errno: Errno) -> Error {
     match errno {
         Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN => Error::Disconnected,
-        Errno::TOOMANYREFS => Error::System { action: "pass a file descriptor (raise `ulimit -n`)", errno },
+        Errno::TOOMANYREFS => Error::System { action: "pass a file descriptor", errno },
         errno => Error::System { action: "talk to the host service", errno },
     }
 }

@@ -1,5 +1,6 @@
 //! What can go wrong, in words that say what to change.
 
+use std::fmt;
 use std::path::PathBuf;
 
 use rustix::io::Errno;
@@ -7,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot {action}: {errno}")]
+    #[error("cannot {action}: {}", Advised(*.errno))]
     System { action: &'static str, errno: Errno },
     #[error("--netdev {name}: no such network interface; this host has {}", .known.join(", "))]
     NoSuchInterface { name: String, known: Vec<String> },
@@ -26,6 +27,10 @@ pub enum Error {
     Refused(#[from] Refusal),
     #[error("the connection to the host service was lost")]
     Disconnected,
+    #[error("the host service has ended, and no new connections can be made until another is joined: {0}")]
+    NotRejoined(Box<Error>),
+    #[error("a peer on this host cannot reach this process for now: {0}")]
+    NoticeLost(Box<Error>),
     #[error("the host service (`softverbs host`) does not answer; if it is stopped, continue or kill it")]
     Unresponsive,
     #[error("a message to or from the host service is malformed or too large")]
@@ -50,8 +55,23 @@ pub enum Refusal {
     Superseded,
     #[error("the peer process has stopped reading its messages from the host service")]
     Backlogged,
+    #[error(
+        "the host service has run out of file descriptors: it has the hard limit of the program that started it; end \
+         some programs, or all of them and start again with a higher `ulimit -Hn`"
+    )]
+    OutOfDescriptors,
     #[error("the host service cannot {action}: {}", Errno::from_raw_os_error(*.errno))]
     System { action: String, errno: i32 },
+}
+
+/// Shows an `errno` of this process with what to do about it, where that is always the same.
+pub struct Advised(pub Errno);
+
+impl fmt::Display for Advised {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let advice = if matches!(self.0, Errno::MFILE | Errno::TOOMANYREFS) { "; raise `ulimit -n`" } else { "" };
+        write!(formatter, "{}{advice}", self.0)
+    }
 }
 
 impl Error {
@@ -59,6 +79,7 @@ impl Error {
     pub fn errno(&self) -> Errno {
         match self {
             Self::System { errno, .. } => *errno,
+            Self::NotRejoined(cause) | Self::NoticeLost(cause) => cause.errno(),
             Self::NoSuchInterface { .. } => Errno::NODEV,
             Self::NoAddress(_) => Errno::ADDRNOTAVAIL,
             Self::NoExecutable => Errno::NOENT,
@@ -70,6 +91,7 @@ impl Error {
             Self::Refused(Refusal::FabricOnNetwork) => Errno::INVAL,
             Self::Refused(Refusal::PortTaken) => Errno::ADDRINUSE,
             Self::Refused(Refusal::NoFreeBlock) => Errno::USERS,
+            Self::Refused(Refusal::OutOfDescriptors) => Errno::NFILE,
             Self::Refused(Refusal::Backlogged) => Errno::NOBUFS,
             Self::Refused(Refusal::System { errno, .. }) => Errno::from_raw_os_error(*errno),
         }
@@ -84,6 +106,9 @@ impl Error {
 impl Refusal {
     /// For `map_err`: `action` completes "cannot ...".
     pub(crate) fn system(action: &'static str) -> impl Fn(Errno) -> Self + Copy {
-        move |errno| Self::System { action: action.into(), errno: errno.raw_os_error() }
+        move |errno| match errno {
+            Errno::MFILE => Self::OutOfDescriptors,
+            errno => Self::System { action: action.into(), errno: errno.raw_os_error() },
+        }
     }
 }

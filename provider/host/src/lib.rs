@@ -16,6 +16,7 @@ mod error;
 mod held_acks;
 pub mod inspect;
 pub mod interfaces;
+mod netlink;
 pub mod poller;
 mod profile;
 pub mod protocol;
@@ -24,6 +25,6 @@ mod sys;
 pub mod udp;
 
 pub use block::Block;
-pub use error::{Error, Refusal};
+pub use error::{Advised, Error, Refusal};
 pub use profile::{LinkChoice, Profile};
 pub use rustix::io::Errno;

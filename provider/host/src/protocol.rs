@@ -7,13 +7,14 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use softverbs_wire::Gid;
 
-use crate::{Block, Error, Profile, Refusal, channel, cm, election};
+use crate::{Block, Error, Profile, Refusal, channel, cm, election, sys};
 
 /// Raise this with any change to the messages, the page of held ACKs or the vault.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 
 /// How long a client waits for the service, which never blocks but may be starved of CPU or stopped.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
@@ -150,7 +151,15 @@ pub struct Counters {
 
 /// Connects to the service, if one is running, and checks its version.
 pub(crate) fn connect(deadline: Instant) -> Result<Option<OwnedFd>, Error> {
-    let Some(socket) = election::find().map_err(Error::system("look for the host service"))? else { return Ok(None) };
+    let socket = loop {
+        match election::find() {
+            Ok(Some(socket)) => break socket,
+            Ok(None) => return Ok(None),
+            Err(Errno::AGAIN) if Instant::now() < deadline => sys::pause(Duration::from_millis(1)),
+            Err(Errno::AGAIN) => return Err(Error::Unresponsive),
+            Err(errno) => return Err(Error::system("look for the host service")(errno)),
+        }
+    };
     match channel::receive::<Greeting>(socket.as_fd(), deadline)?.body.version {
         VERSION => Ok(Some(socket)),
         theirs => Err(Error::Incompatible { ours: VERSION, theirs }),

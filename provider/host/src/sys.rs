@@ -1,7 +1,7 @@
 //! The system calls that rustix lacks, made without libc's socket wrappers (librspreload replaces those).
 
 use std::ffi::{c_int, c_long};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -55,6 +55,11 @@ pub(crate) fn wait(fd: BorrowedFd, flags: PollFlags, deadline: Instant) -> Resul
     })
 }
 
+/// Fails unless `count` more descriptors can be opened, and keeps those numbers free for later while the result lives.
+pub(crate) fn reserve_descriptors(any: impl AsFd, count: usize) -> Result<Vec<OwnedFd>, Errno> {
+    (0..count).map(|_| rustix::io::fcntl_dupfd_cloexec(&any, 0)).collect()
+}
+
 /// Sleeps, unless a signal cuts it short. Unlike `std::thread::sleep`, this is no cancellation point.
 pub(crate) fn pause(duration: Duration) {
     let _ = rustix::thread::nanosleep(&timespec(duration));
@@ -73,6 +78,13 @@ pub(crate) fn read_available(fd: impl AsFd) -> Vec<u8> {
 pub(crate) fn read_proc(path: &str) -> Vec<u8> {
     use rustix::fs::{Mode, OFlags, open};
     open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).map(read_available).unwrap_or_default()
+}
+
+/// What follows `prefix` in the names of this network namespace's unix sockets. `None` where /proc is not mounted.
+pub(crate) fn socket_names(prefix: &str) -> Option<Vec<String>> {
+    let table = read_proc("/proc/thread-self/net/unix");
+    let rest = |line: &str| Some(line.rsplit_once(prefix)?.1.to_owned());
+    (!table.is_empty()).then(|| String::from_utf8_lossy(&table).lines().filter_map(rest).collect())
 }
 
 /// A random number that differs between a process and its forked children, which a thread-local generator's would not.

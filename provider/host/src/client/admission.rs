@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::launch::Candidate;
 use crate::channel::{self, Fds, Message};
 use crate::protocol::{self, PATIENCE, Reply, Request, Seat};
-use crate::{Error, Profile, sys};
+use crate::{Advised, Error, Profile, sys};
 
 /// Candidates withdraw in silence when they meet. This many in a row means that the command is not softverbs.
 const MAX_CANDIDATES: u32 = 20;
@@ -72,7 +72,7 @@ impl Starter<'_> {
             None if self.started == MAX_CANDIDATES => return Err(failed("it exits at once".into())),
             None => {
                 self.started += 1;
-                Candidate::start(executable).map_err(|errno| failed(errno.to_string()))?
+                Candidate::start(executable).map_err(|errno| failed(Advised(errno).to_string()))?
             }
         };
         match candidate.last_words(Instant::now() + pause) {

@@ -2,7 +2,7 @@
 //!
 //! `fork` would run the program's `pthread_atfork` handlers, and `posix_spawn` would give it a child. So this clones a
 //! go-between that has no exit signal, which hides it from `wait` and `SIGCHLD`. The go-between starts the service and
-//! exits, and the orphan passes to init. (A program that is itself init or a subreaper adopts it, like any orphan.)
+//! exits, and the orphan passes to init. A program that is itself init adopts it, as it does every orphan.
 
 use std::convert::Infallible;
 use std::ffi::{CString, c_char, c_int, c_void};
@@ -57,12 +57,19 @@ impl Candidate {
         };
         // The program's handlers must not run in the clones, which share its memory.
         let mask = swap_signal_mask(!0)?;
+        // A subreaper would adopt the service, and then wait for ever for the last of its children to end.
+        let subreaper = rustix::process::child_subreaper().ok().flatten();
+        let set_subreaper = |setting| subreaper.map(|_| rustix::process::set_child_subreaper(setting));
+        set_subreaper(None);
         // SAFETY: the second half of `stacks` is used for nothing else.
         let cloned = unsafe { run_clone(go_between, plan.service_stack.add(STACK_LEN), &plan) };
+        if let Ok(pid) = cloned {
+            // SAFETY: no pointers are passed. This fails only if the program, using `__WALL`, has reaped it first.
+            let _ = retry_on_intr(|| unsafe { syscall(libc::SYS_wait4, [pid, 0, libc::__WALL as usize, 0, 0]) });
+        }
+        set_subreaper(subreaper);
         swap_signal_mask(mask)?;
-        let pid = cloned?;
-        // SAFETY: no pointers are passed. This fails only if the program, using `__WALL`, has reaped the clone first.
-        let _ = retry_on_intr(|| unsafe { syscall(libc::SYS_wait4, [pid, 0, libc::__WALL as usize, 0, 0]) });
+        cloned?;
         match plan.failure.into_inner() {
             0 => Ok(Self { output }),
             errno => Err(Errno::from_raw_os_error(errno)),

@@ -11,6 +11,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
+use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use softverbs_wire::Gid;
@@ -40,6 +41,8 @@ pub enum Notice {
     Cm(cm::Notice),
     /// The service died and a successor has taken this process back. Every result of `group_members` is stale.
     Rejoined,
+    /// What the user should be told: a notice was lost, or the service died and no successor can be joined yet.
+    Trouble(Error),
 }
 
 /// Owns a block of QPNs until it is dropped or the process ends. All methods may be called from any thread.
@@ -53,7 +56,9 @@ pub struct Client {
     vault: Option<Descriptor>,
     requests: Descriptor,
     events: Descriptor,
-    /// Watches `events`, or the timer for the next attempt to rejoin.
+    /// Runs while rejoining fails. Made in advance, since a shortage of descriptors may be why it does.
+    retry_timer: OwnedFd,
+    /// Watches `retry_timer`, and `events` while there is a service.
     readiness: Poller<()>,
     /// Locked from a request to its reply, and before `inbox`.
     session: Mutex<Session>,
@@ -71,8 +76,8 @@ struct Session {
 struct Inbox {
     /// What a dead service had sent and nobody had read.
     salvaged: VecDeque<Notice>,
-    /// Set while there is no service because rejoining failed.
-    retry_timer: Option<OwnedFd>,
+    /// There is no service, because rejoining failed.
+    is_retrying: bool,
 }
 
 impl Client {
@@ -82,6 +87,8 @@ impl Client {
         let executable = launch::executable();
         let (held_acks, file) = HeldAcks::create().map_err(Error::system("share a page with the host service"))?;
         let readiness = Poller::new().map_err(Error::system("create an epoll set"))?;
+        let retry_timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
+            .map_err(Error::system("create a timer"))?;
         let mut admission = admission::seek(executable.as_deref(), profile, None, &[file.as_fd()])?;
         let events = Descriptor::new(admission.fds.take()?);
         let (mut vault, mut receiver) = (None, None);
@@ -98,11 +105,13 @@ impl Client {
             vault,
             requests: Descriptor::new(admission.requests),
             events,
+            retry_timer,
             readiness,
             session: Mutex::default(),
             inbox: Mutex::default(),
         };
         client.watch(client.events.get()?)?;
+        client.watch(client.retry_timer.as_fd())?;
         Ok((client, receiver))
     }
 
@@ -136,9 +145,9 @@ impl Client {
         }
         let mut session = self.session().ok()?;
         // Another thread may have rejoined while this one waited for the session.
-        self.read_notice().unwrap_or_else(|_| {
-            self.rejoin(&mut session).ok()?;
-            self.read_notice().ok()?
+        self.read_notice().unwrap_or_else(|_| match self.rejoin(&mut session) {
+            Ok(()) => self.read_notice().ok()?,
+            Err(error) => Some(Notice::Trouble(Error::NotRejoined(error.into()))),
         })
     }
 
@@ -237,29 +246,27 @@ impl Client {
     fn read_notice(&self) -> Result<Option<Notice>, Error> {
         let events = self.events.get()?;
         let mut inbox = self.inbox();
-        match (inbox.salvaged.pop_front(), &inbox.retry_timer) {
-            (Some(notice), _) => Ok(Some(notice)),
-            (None, Some(timer)) if sys::wait(timer.as_fd(), PollFlags::IN, Instant::now()) == Ok(false) => Ok(None),
-            (None, Some(_)) => Err(Error::Disconnected),
-            (None, None) => receive_notice(events),
+        let is_due = || sys::wait(self.retry_timer.as_fd(), PollFlags::IN, Instant::now()) != Ok(false);
+        match inbox.salvaged.pop_front() {
+            Some(notice) => Ok(Some(notice)),
+            None if !inbox.is_retrying => receive_notice(events),
+            None if is_due() => Err(Error::Disconnected),
+            None => Ok(None),
         }
     }
 
     fn rejoin(&self, session: &mut Session) -> Result<(), Error> {
-        self.reclaim_seat(session).inspect_err(|error| {
-            tracing::warn!(%error, "the host service is gone and cannot be rejoined yet");
-            if let Err(error) = self.schedule_rejoin() {
-                tracing::warn!(%error, "the next request will try again");
-            }
-        })
+        self.reclaim_seat(session).or_else(|error| self.retire_events(true).and(Err(error)))
     }
 
     fn reclaim_seat(&self, session: &mut Session) -> Result<(), Error> {
+        // To be admitted and have no room for the new sockets would look like leaving, and free the seat.
+        drop(sys::reserve_descriptors(&self.readiness, 2).map_err(Error::system("open a socket"))?);
         let fds = [&self.held_acks_file].into_iter().chain(&self.vault).map(Descriptor::get);
         let fds = fds.collect::<Result<Vec<_>, _>>()?;
         let mut admission = admission::seek(self.executable.as_deref(), &self.profile, Some(self.seat), &fds)?;
         let events = admission.fds.take()?;
-        let inbox = self.retire_events()?;
+        let inbox = self.retire_events(false)?;
         self.events.replace(events)?;
         // The successor's `Rejoined` keeps this readable until what was salvaged has been read.
         self.watch(self.events.get()?)?;
@@ -273,29 +280,21 @@ impl Client {
         Ok(())
     }
 
-    /// Swaps the dead socket, which is always readable, for a timer.
-    fn schedule_rejoin(&self) -> Result<(), Error> {
-        let mut inbox = self.retire_events()?;
-        let failed = Error::system("set a timer");
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = timerfd_create(TimerfdClockId::Monotonic, flags).map_err(failed)?;
-        let interval = sys::timespec(REJOIN_INTERVAL);
-        timerfd_settime(&timer, TimerfdTimerFlags::empty(), &Itimerspec { it_interval: interval, it_value: interval })
-            .map_err(failed)?;
-        self.watch(inbox.retry_timer.insert(timer).as_fd())
-    }
-
     fn watch(&self, fd: BorrowedFd) -> Result<(), Error> {
         self.readiness.watch(fd, ()).map_err(Error::system("watch for notices"))
     }
 
-    /// Salvages a dead service's notices and empties `readiness`. Closing what it watches would not be enough while a
-    /// forked child has a copy.
-    fn retire_events(&self) -> Result<MutexGuard<'_, Inbox>, Error> {
+    /// Salvages a dead service's notices, stops watching its socket, which is always readable, and starts or stops the
+    /// timer for the next attempt to rejoin.
+    fn retire_events(&self, is_retrying: bool) -> Result<MutexGuard<'_, Inbox>, Error> {
         let (events, mut inbox) = (self.events.get()?, self.inbox());
         inbox.salvaged.extend(std::iter::from_fn(|| receive_notice(events).ok()?));
-        let timer = inbox.retry_timer.take();
-        self.readiness.unwatch(timer.as_ref().map_or(events, AsFd::as_fd));
+        self.readiness.unwatch(events);
+        inbox.is_retrying = is_retrying;
+        let interval = sys::timespec(if is_retrying { REJOIN_INTERVAL } else { Duration::ZERO });
+        let setting = Itimerspec { it_interval: interval, it_value: interval };
+        timerfd_settime(&self.retry_timer, TimerfdTimerFlags::empty(), &setting)
+            .map_err(Error::system("set a timer"))?;
         Ok(inbox)
     }
 }
@@ -311,11 +310,13 @@ fn receive_notice(events: BorrowedFd) -> Result<Option<Notice>, Error> {
         })
     };
     match channel::try_receive(events, RecvFlags::empty()).and_then(|message| message.map(notice).transpose()) {
+        // The message has been taken. The sender of a ring sees its bell close, and offers another.
+        Err(error @ (Error::Malformed | Error::System { errno: Errno::MFILE, .. })) => {
+            Ok(Some(Notice::Trouble(Error::NoticeLost(error.into()))))
+        }
         Err(Error::Disconnected) => Err(Error::Disconnected),
-        // Short of descriptors, most likely. The sender of a ring sees its bell close. If more notices wait, the
-        // socket is still readable.
         Err(error) => {
-            tracing::warn!(%error, "a notice from the host service was lost");
+            tracing::warn!(%error, "cannot read from the host service");
             Ok(None)
         }
         notice => notice,

@@ -1,6 +1,6 @@
 //! The service's side of rdma_cm: joins the connection manager to the port spaces and to the processes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -12,6 +12,7 @@ use softverbs_wire::cm::Message;
 
 use super::ports::{Holder, Port, Ports};
 use super::protocol::Body;
+use super::resumption::Resumptions;
 use super::{Notice, Reply, Request};
 use crate::Block;
 
@@ -71,7 +72,10 @@ pub(crate) struct Exchange {
     ports: Ports,
     subscribers: HashMap<Block, Subscriber>,
     /// Requests that wait for their listener, in order of deadline.
-    early: Vec<(Instant, Arrival)>,
+    early: VecDeque<(Instant, Arrival)>,
+    /// Whether one of those may have got its listener, or lost the hope of one.
+    ports_changed: bool,
+    resumptions: Resumptions,
     deliveries: Vec<Delivery>,
 }
 
@@ -82,7 +86,9 @@ impl Exchange {
             manager: Manager::new(seed),
             ports: Ports::new(seed as u16),
             subscribers: HashMap::new(),
-            early: Vec::new(),
+            early: VecDeque::new(),
+            ports_changed: false,
+            resumptions: Resumptions::default(),
             deliveries: Vec::new(),
         }
     }
@@ -102,8 +108,10 @@ impl Exchange {
             true => Some(Link::Host { fabric }),
             false => ifindex.map(|ifindex| Link::Network { ifindex }),
         };
+        self.ports_changed |= matches!(request, Request::Claim { .. } | Request::Unclaim { .. });
         match request {
-            Request::Register { .. } | Request::Probe => {}
+            Request::Register { .. } => {}
+            Request::Restored => _ = self.resumptions.restoring.remove(&block),
             Request::Claim { handle, claim } => {
                 let pid_of = |block| self.subscribers[&block].pid;
                 return Reply::Claimed(self.ports.claim(fabric, (block, handle), claim, pid_of));
@@ -126,6 +134,7 @@ impl Exchange {
                 if !self.manager.resume(now, block, *connection) {
                     return Reply::WrongState(WrongState(connection.state));
                 }
+                self.resumptions.note(&connection);
             }
             Request::Command { id, .. } if self.manager.owner(id) != Some(block) => {
                 return Reply::WrongState(WrongState(State::Closed));
@@ -153,14 +162,34 @@ impl Exchange {
         self.arrive(Arrival { sender: None, route, envelope: *envelope, message: *message })
     }
 
-    /// A process has come back from a dead service, so others may be about to.
+    /// Members of a dead service may be about to bring its ports and connections.
     pub fn expect_resumptions(&mut self) {
         self.manager.expect_resumptions(self.now());
     }
 
+    /// A member of a dead service has rejoined.
+    pub fn welcome_back(&mut self, block: Block) {
+        self.resumptions.restoring.insert(block);
+        self.expect_resumptions();
+    }
+
+    /// Whether [`Self::disconnect_from_the_dead`] has anything to look at.
+    pub fn awaits_peers(&self) -> bool {
+        !self.resumptions.is_settled()
+    }
+
+    /// Ends the resumed connections whose other end is gone. `is_absent` says who may yet rejoin.
+    pub fn disconnect_from_the_dead(&mut self, is_absent: impl Fn(Block) -> bool) {
+        for (route, message) in self.resumptions.review(&self.manager, is_absent) {
+            self.arrive_from_this_host(None, route, envelope(route.reversed(), 0), message);
+        }
+    }
+
     /// Frees the ports of a process that has gone, and disconnects its peers.
     pub fn dismiss(&mut self, block: Block) {
+        self.resumptions.restoring.remove(&block);
         if self.subscribers.remove(&block).is_some() {
+            self.ports_changed = true;
             self.ports.release_all(block);
             self.manager.release_all(self.now(), |owner| owner == block);
         }
@@ -168,19 +197,13 @@ impl Exchange {
 
     pub fn deadline(&self) -> Option<Instant> {
         let timer = self.manager.poll_deadline().map(|deadline| self.origin + Duration::from_nanos(deadline.0));
-        timer.into_iter().chain(self.early.first().map(|&(deadline, _)| deadline)).min()
+        timer.into_iter().chain(self.early.front().map(|&(deadline, _)| deadline)).min()
     }
 
     /// Runs the timers that are due, and passes on the messages that stay on this host.
     pub fn deliveries(&mut self) -> Vec<Delivery> {
         self.manager.handle_timeout(self.now());
-        for (deadline, arrival) in std::mem::take(&mut self.early) {
-            if Instant::now() < deadline && self.is_early(&arrival) {
-                self.early.push((deadline, arrival));
-            } else if let Err(reason) = self.receive(&arrival) {
-                tracing::debug!(%reason, "a request that waited for its listener was ignored");
-            }
-        }
+        self.admit_early();
         while let Some(output) = self.manager.poll_output() {
             match output {
                 Output::Send { owner, route, traffic_class, message } => {
@@ -204,28 +227,45 @@ impl Exchange {
     }
 
     fn send(&mut self, owner: Option<Block>, route: Route, traffic_class: u8, message: Message) {
-        let (source, destination) = (route.local, route.remote);
-        let envelope = Envelope { source, destination, traffic_class, hop_limit: HOP_LIMIT, ..Envelope::default() };
+        let envelope = envelope(route, traffic_class);
         self.copy(owner, None, &envelope, &message);
         match route.link {
             Link::Network { ifindex } => {
                 self.deliveries.push(Delivery::Network { ifindex, envelope, message: Box::new(message) });
             }
-            Link::Host { .. } => {
-                if let Err(reason) = self.arrive(Arrival { sender: owner, route: route.reversed(), envelope, message })
-                {
-                    tracing::debug!(%reason, "a same-host CM message was ignored");
-                }
-            }
+            Link::Host { .. } => self.arrive_from_this_host(owner, route.reversed(), envelope, message),
+        }
+    }
+
+    fn arrive_from_this_host(&mut self, sender: Option<Block>, route: Route, envelope: Envelope, message: Message) {
+        if let Err(reason) = self.arrive(Arrival { sender, route, envelope, message }) {
+            tracing::debug!(%reason, "a same-host CM message was ignored");
         }
     }
 
     fn arrive(&mut self, arrival: Arrival) -> Result<(), Ignored> {
         if self.early.len() < MOST_EARLY && self.is_early(&arrival) {
-            self.early.push((Instant::now() + LISTENER_WAIT, arrival));
+            self.early.push_back((Instant::now() + LISTENER_WAIT, arrival));
             return Ok(());
         }
         self.receive(&arrival)
+    }
+
+    /// Goes through all of them only when ports have changed, since a flood can keep the list full.
+    fn admit_early(&mut self) {
+        let now = Instant::now();
+        let count = match std::mem::take(&mut self.ports_changed) {
+            true => self.early.len(),
+            false => self.early.partition_point(|&(deadline, _)| deadline <= now),
+        };
+        for _ in 0..count {
+            let Some((deadline, arrival)) = self.early.pop_front() else { return };
+            if now < deadline && self.is_early(&arrival) {
+                self.early.push_back((deadline, arrival));
+            } else if let Err(reason) = self.receive(&arrival) {
+                tracing::debug!(%reason, "a request that waited for its listener was ignored");
+            }
+        }
     }
 
     /// Whether it is a new request for a port on which a process may be about to listen: it has bound the port, or
@@ -269,6 +309,11 @@ impl Exchange {
     fn now(&self) -> Time {
         Time(0) + self.origin.elapsed()
     }
+}
+
+fn envelope(route: Route, traffic_class: u8) -> Envelope {
+    let (source, destination) = (route.local, route.remote);
+    Envelope { source, destination, traffic_class, hop_limit: HOP_LIMIT, ..Envelope::default() }
 }
 
 fn listener(

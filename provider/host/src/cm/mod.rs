@@ -6,6 +6,7 @@
 mod exchange;
 mod ports;
 mod protocol;
+mod resumption;
 mod session;
 
 pub(crate) use exchange::{Caller, Delivery, Exchange};

@@ -16,8 +16,8 @@ pub enum Request {
         epoch: u32,
         capture: Option<PathBuf>,
     },
-    /// Only finds out whether this service knows the session.
-    Probe,
+    /// Follows a rejoin. Once it succeeds, the service knows all that the session has.
+    Restored,
     Claim {
         handle: u32,
         claim: Claim,

@@ -138,7 +138,7 @@ impl Session {
 
     /// Call this on [`crate::client::Notice::Rejoined`]. An error may name a port that could not be claimed again.
     pub fn handle_rejoin(&mut self, client: &Client) -> Result<(), Error> {
-        self.call(client, &Request::Probe)?;
+        self.call(client, &Request::Restored)?;
         std::mem::take(&mut self.lost).pop().map_or(Ok(()), |lost| Err(lost.into()))
     }
 

@@ -1,12 +1,12 @@
 //! The device's port, as it follows from the host's network interfaces.
 
-mod netlink;
+mod rtnetlink;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-pub use netlink::Watcher;
-use netlink::{Address, Link};
+pub use rtnetlink::Watcher;
+use rtnetlink::{Address, Link};
 use softverbs_wire::{Gid, Mtu};
 
 use crate::{Error, sys};
@@ -51,7 +51,7 @@ impl PortView {
     /// Fails if `netdev` does not exist or has no address.
     pub fn survey(netdev: Option<&str>) -> Result<Self, Error> {
         let failed = Error::system("list the network interfaces");
-        let (links, addresses) = (netlink::links().map_err(failed)?, netlink::addresses().map_err(failed)?);
+        let (links, addresses) = (rtnetlink::links().map_err(failed)?, rtnetlink::addresses().map_err(failed)?);
         let netdev = netdev.map(|name| find_netdev(name, &links, &addresses)).transpose()?;
         let mut local: Vec<_> = addresses.iter().map(|address| address.ip).chain(LOOPBACKS).map(Gid::from).collect();
         local.sort();

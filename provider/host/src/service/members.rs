@@ -25,12 +25,14 @@ pub(super) struct Members {
     /// Where the search for a free block starts. It moves on cyclically, so that packets for a dead process's QPs do
     /// not reach its successor's.
     cursor: usize,
+    /// The blocks that were marked when this service started, until their owners come back.
+    absent: BTreeSet<Block>,
     pub events_dropped: u64,
 }
 
 impl Members {
-    pub fn new() -> Self {
-        Self { by_block: BTreeMap::new(), cursor: sys::random() as usize % Block::COUNT, events_dropped: 0 }
+    pub fn new(absent: BTreeSet<Block>) -> Self {
+        Self { by_block: BTreeMap::new(), cursor: sys::random() as usize % Block::COUNT, absent, events_dropped: 0 }
     }
 
     pub fn get(&self, block: Block) -> Option<&Member> {
@@ -57,16 +59,19 @@ impl Members {
         self.iter().map(describe).collect()
     }
 
+    /// An absent member's block is the last resort.
     pub fn next_free_block(&mut self, is_reserved: impl Fn(Block) -> bool) -> Option<Block> {
-        let block = (self.cursor..Block::COUNT)
+        let mut free = (self.cursor..Block::COUNT)
             .chain(0..self.cursor)
             .filter_map(|index| Block::try_from(index as u16).ok())
-            .find(|&block| block.is_assignable() && self.get(block).is_none() && !is_reserved(block))?;
+            .filter(|&block| block.is_assignable() && self.get(block).is_none() && !is_reserved(block));
+        let block = free.clone().find(|block| !self.absent.contains(block)).or_else(|| free.next())?;
         self.cursor = block.index() + 1;
         Some(block)
     }
 
     pub fn insert(&mut self, member: Member) {
+        self.absent.remove(&member.seat.block);
         self.by_block.insert(member.seat.block, member);
     }
 

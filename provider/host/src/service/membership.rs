@@ -12,12 +12,14 @@ use super::outbox::Outbox;
 use super::pool::{OpenError, Pool};
 use super::port::Port;
 use super::source::{ConnectionId, Source};
-use super::{Role, Service};
+use super::{Role, Service, marks};
 use crate::protocol::{Event, Reply, Seat};
-use crate::{Block, Profile, Refusal, held_acks};
+use crate::{Block, Profile, Refusal, held_acks, sys};
 
 /// How long a newcomer waits for the members of a dead service to bring its vault.
 const VAULT_WAIT: Duration = Duration::from_secs(2);
+/// The descriptors that admitting a member must leave free: enough to pass a ring on while turning a newcomer away.
+const HEADROOM: usize = 4;
 
 /// A process that has asked to join.
 pub(super) struct Applicant {
@@ -90,6 +92,7 @@ impl Service {
     fn admit(&mut self, applicant: Applicant) -> Result<(Seat, Vec<OwnedFd>), Refusal> {
         let Applicant { connection, profile, former, held_acks, .. } = applicant;
         let failed = Refusal::system("open a socket for notices");
+        let _headroom = sys::reserve_descriptors(&self.listener, HEADROOM).map_err(failed)?;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None).map_err(failed)?;
         self.poller.watch(&ours, Source::Events(connection)).map_err(failed)?;
@@ -99,8 +102,11 @@ impl Service {
             Some(seat) => events.send(&Event::Rejoined, Vec::new()).and_then(|()| self.reclaim_seat(seat, &profile))?,
             None => self.new_seat(&profile, &mut fds)?,
         };
+        if let Err(errno) = marks::mark(&fds[0], seat.block) {
+            tracing::warn!(%errno, "a successor will not know of this member until it rejoins");
+        }
         if former.is_some() {
-            self.exchange.expect_resumptions();
+            self.exchange.welcome_back(seat.block);
         }
         self.exit_at = None;
         if seat.socket.is_some() {

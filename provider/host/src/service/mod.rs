@@ -1,5 +1,6 @@
 //! The host service: one thread around epoll, which never waits for a client.
 
+mod marks;
 mod members;
 mod membership;
 mod outbox;
@@ -11,7 +12,7 @@ mod source;
 mod steering;
 mod vault;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -36,6 +37,8 @@ use crate::{Block, Error, election, sys};
 const LINGER: Duration = Duration::from_secs(1);
 /// How soon to try again what failed for a reason whose end epoll will not report.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+/// How often to look whether the processes that a predecessor's connections wait for are still alive.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 /// How many connections are accepted before the loop attends to others.
 const ACCEPT_BURST: usize = 64;
 
@@ -73,6 +76,7 @@ pub struct Service {
     exit_at: Option<Instant>,
     close_port_at: Option<Instant>,
     retry_at: Option<Instant>,
+    review_at: Option<Instant>,
 }
 
 struct Connection {
@@ -97,6 +101,10 @@ impl Service {
     pub fn new(listener: OwnedFd) -> Result<Self, Errno> {
         let poller = Poller::new()?;
         poller.watch(&listener, Source::Listener)?;
+        let (marks, mut exchange) = (marks::survey().unwrap_or_default(), Exchange::new(sys::random()));
+        if marks.iter().any(|mark| mark.is_ours) {
+            exchange.expect_resumptions();
+        }
         Ok(Self {
             port: None,
             listener,
@@ -104,14 +112,15 @@ impl Service {
             connections: HashMap::new(),
             // IDs serve as tickets, and a predecessor's may still be answered.
             next_connection: ConnectionId::from(sys::random()) << 16,
-            members: Members::new(),
+            members: Members::new(marks.iter().map(|mark| mark.block).collect()),
             applicants: Vec::new(),
-            exchange: Exchange::new(sys::random()),
+            exchange,
             qp1_psn: Psn::default(),
             counters: Counters::default(),
             exit_at: None,
             close_port_at: None,
             retry_at: None,
+            review_at: None,
         })
     }
 
@@ -170,13 +179,24 @@ impl Service {
         if unsent || !self.applicants.is_empty() {
             self.retry_at.get_or_insert(now + RETRY_INTERVAL);
         }
+        if self.exchange.awaits_peers() {
+            self.review_at.get_or_insert(now + REVIEW_INTERVAL);
+        }
     }
 
     fn next_deadline(&self) -> Option<Instant> {
-        [self.exit_at, self.close_port_at, self.retry_at, self.exchange.deadline()].into_iter().flatten().min()
+        [self.exit_at, self.close_port_at, self.retry_at, self.review_at, self.exchange.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn run_timers(&mut self, now: Instant) {
+        if self.review_at.take_if(|deadline| *deadline <= now).is_some() {
+            let marked = marks::survey().map(|marks| marks.iter().map(|mark| mark.block).collect::<HashSet<_>>());
+            let may_live = |block| marked.as_ref().is_none_or(|marked| marked.contains(&block));
+            self.exchange.disconnect_from_the_dead(|block| self.members.get(block).is_none() && may_live(block));
+        }
         self.deliver_cm();
         if self.close_port_at.take_if(|deadline| *deadline <= now).is_some()
             && let Some(port) = self.port.take()

@@ -42,14 +42,18 @@ fn fifty_simultaneous_starts_elect_one_service() {
 #[test]
 fn squatters_neither_block_the_service_nor_split_it_by_leaving() {
     isolated(|| {
-        // Bound but deaf; then one whose backlog is full; then, if there can be one, a stranger that never accepts.
-        let mut squatters: Vec<_> = (0..40).map(squat).collect();
-        net::listen(&squatters[0], 0).unwrap();
-        let filler = seqpacket();
-        net::connect(&filler, &service_name(0)).unwrap();
-        std::thread::scope(|scope| {
-            scope.spawn(|| become_stranger().then(|| net::listen(&squatters[1], 1000).unwrap()));
-        });
+        // Bound but deaf; then, if there can be a stranger, one whose backlog is full and one that never accepts.
+        let mut squatters: Vec<_> = (2..40).map(squat).collect();
+        let strangers = || {
+            let [full, idle, filler] = [squat(0), squat(1), seqpacket()];
+            net::listen(&full, 0).unwrap();
+            net::connect(&filler, &service_name(0)).unwrap();
+            net::listen(&idle, 1000).unwrap();
+            [full, idle, filler]
+        };
+        squatters.extend(
+            std::thread::spawn(move || become_stranger().then(strangers)).join().unwrap().into_iter().flatten(),
+        );
 
         let first = join();
         squatters.clear();

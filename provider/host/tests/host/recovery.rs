@@ -108,7 +108,7 @@ fn a_member_that_cannot_start_a_successor_rests_and_tries_again() {
         set_env("SOFTVERBS_EXE", "/no/such/softverbs");
         let client = join();
         kill_service();
-        assert!(client.next_notice().is_none());
+        assert!(matches!(notice(&client), Notice::Trouble(error) if error.to_string().contains("/no/such/softverbs")));
         assert!(!is_readable(client.notice_fd()), "a progress thread would spin");
         set_env("SOFTVERBS_EXE", std::env::current_exe().unwrap());
         let _helper = join_on_loopback();
