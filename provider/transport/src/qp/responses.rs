@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use softverbs_wire::{Aeth, Header, Msn, Opcode, Operation, Parts, Position, Psn, Reth, Service, Syndrome};
 
-use super::{Access, Adapter, Config, Link, MemoryFault, Purpose, Sge, Traffic};
+use super::{Access, Adapter, Config, Denial, Link, MemoryFault, Purpose, Sge, Traffic};
 
 /// Repeats use no read/atomic depth, so they need a bound of their own.
 const MOST_QUEUED: usize = 512;
@@ -97,6 +97,8 @@ impl Responses {
                 Ok(false) => return Ok(()),
                 Ok(true) if response.psn == response.end => drop(self.queue.pop_front()),
                 Ok(true) => {}
+                // The first answer may have arrived, and the key have been withdrawn since.
+                Err(fault) if response.is_repeat && fault.denial != Denial::Unmapped => drop(self.queue.pop_front()),
                 Err(fault) => return Err((response.psn, fault)),
             }
         }

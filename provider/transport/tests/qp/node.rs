@@ -1,5 +1,6 @@
 //! One QP with a little memory around it.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -7,8 +8,9 @@ use softverbs_transport::Time;
 use softverbs_transport::qp::*;
 use softverbs_wire::*;
 
-/// The one key, for all of the node's memory. Addresses are offsets into it.
+/// The key for all of the node's memory. Addresses are offsets into it.
 pub const KEY: u32 = 0x1234;
+pub const MEMORY_LEN: usize = 1 << 16;
 pub const MTU: usize = 256;
 pub const QKEY: QKey = QKey(0x11);
 
@@ -27,19 +29,28 @@ pub struct Device {
     /// The address of the first byte of `memory`.
     pub base: u64,
     pub key: u32,
+    /// What `key` allows.
+    pub access: Access,
+    /// Further keys, each for a part of `memory`.
+    pub windows: BTreeMap<u32, Grant>,
     pub receives: ReceiveQueue,
     pub completions: Vec<Completion>,
     pub events: Vec<QpEvent>,
 }
 
 impl Device {
-    fn range(&mut self, key: u32, address: u64, len: usize) -> Result<&mut [u8], Denial> {
-        let grant = Grant { address: self.base, len: self.memory.len() as u64, access: Access::all() };
-        match key == self.key {
-            false => Err(Denial::UnknownKey),
-            true if !grant.covers(address, len as u64) => Err(Denial::OutOfBounds(grant)),
-            true => Ok(&mut self.memory[(address - self.base) as usize..][..len]),
+    fn range(&mut self, key: u32, address: u64, len: usize, purpose: Purpose) -> Result<&mut [u8], Denial> {
+        let granted = match key == self.key {
+            true => Grant { address: self.base, len: self.memory.len() as u64, access: self.access },
+            false => *self.windows.get(&key).ok_or(Denial::UnknownKey)?,
+        };
+        if !granted.access.contains(purpose.rights()) {
+            return Err(Denial::Rights { needed: purpose.rights(), granted });
         }
+        if !granted.covers(address, len as u64) {
+            return Err(Denial::OutOfBounds(granted));
+        }
+        Ok(&mut self.memory[(address - self.base) as usize..][..len])
     }
 }
 
@@ -55,16 +66,16 @@ pub fn apply_atomic(word: &mut [u8], operation: Atomic) -> u64 {
 }
 
 impl Adapter for Device {
-    fn check(&mut self, range: Sge, _: Purpose) -> Result<(), Denial> {
-        self.range(range.key, range.address, range.len as usize).map(drop)
+    fn check(&mut self, range: Sge, purpose: Purpose) -> Result<(), Denial> {
+        self.range(range.key, range.address, range.len as usize, purpose).map(drop)
     }
 
-    fn read(&mut self, key: u32, address: u64, _: Purpose, into: &mut [u8]) -> Result<(), Denial> {
-        self.range(key, address, into.len()).map(|bytes| into.copy_from_slice(bytes))
+    fn read(&mut self, key: u32, address: u64, purpose: Purpose, into: &mut [u8]) -> Result<(), Denial> {
+        self.range(key, address, into.len(), purpose).map(|bytes| into.copy_from_slice(bytes))
     }
 
-    fn write(&mut self, key: u32, address: u64, _: Purpose, from: &[u8]) -> Result<(), Denial> {
-        self.range(key, address, from.len()).map(|bytes| bytes.copy_from_slice(from))
+    fn write(&mut self, key: u32, address: u64, purpose: Purpose, from: &[u8]) -> Result<(), Denial> {
+        self.range(key, address, from.len(), purpose).map(|bytes| bytes.copy_from_slice(from))
     }
 
     fn read_inline(&mut self, address: u64, into: &mut [u8]) -> Result<(), Denial> {
@@ -72,15 +83,16 @@ impl Adapter for Device {
     }
 
     fn atomic(&mut self, rkey: u32, address: u64, operation: Atomic) -> Result<u64, Denial> {
-        self.range(rkey, address, 8).map(|word| apply_atomic(word, operation))
+        self.range(rkey, address, 8, Purpose::Remote(Access::REMOTE_ATOMIC)).map(|word| apply_atomic(word, operation))
     }
 
-    fn bind(&mut self, _: &Bind) -> Result<(), Denial> {
+    fn bind(&mut self, bind: &Bind) -> Result<(), Denial> {
+        self.windows.insert(bind.rkey, bind.grant);
         Ok(())
     }
 
-    fn invalidate(&mut self, _: u32) -> Result<(), Denial> {
-        Ok(())
+    fn invalidate(&mut self, rkey: u32) -> Result<(), Denial> {
+        self.windows.remove(&rkey).map(drop).ok_or(Denial::UnknownKey)
     }
 
     fn receives(&mut self) -> &mut ReceiveQueue {
@@ -121,6 +133,7 @@ pub struct Node {
     /// The limit on packets in flight, as over UDP.
     pub limit: Option<u32>,
     pub now: Time,
+    shares_receives: bool,
     next_id: u64,
 }
 
@@ -145,22 +158,26 @@ pub fn attributes() -> Attributes {
 }
 
 impl Node {
-    pub fn in_reset(service: Service) -> Node {
+    pub fn in_reset(service: Service, shares_receives: bool) -> Node {
         let caps = SendCaps { depth: 4096, max_sges: 4, max_inline: 600 };
-        let memory = (0..1 << 16).map(|index| (index % 251) as u8).collect();
-        let receives = ReceiveQueue::new(4096, 4);
-        let device = Device { memory, base: 0, key: KEY, receives, completions: Vec::new(), events: Vec::new() };
-        Node {
-            qp: Qp::new(Qpn::new(0x4000), service, caps, false, false),
-            device,
-            limit: None,
-            now: Time(0),
-            next_id: 0,
-        }
+        let mut memory = Vec::from_iter(0..251).repeat(MEMORY_LEN.div_ceil(251));
+        memory.truncate(MEMORY_LEN);
+        let device = Device {
+            memory,
+            base: 0,
+            key: KEY,
+            access: Access::all(),
+            windows: BTreeMap::new(),
+            receives: ReceiveQueue::new(4096, 4),
+            completions: Vec::new(),
+            events: Vec::new(),
+        };
+        let qp = Qp::new(Qpn::new(0x4000), service, caps, false, shares_receives);
+        Node { qp, device, limit: None, now: Time(0), shares_receives, next_id: 0 }
     }
 
     pub fn new(service: Service, attributes: Attributes) -> Node {
-        let mut node = Node::in_reset(service);
+        let mut node = Node::in_reset(service, false);
         node.bring_up(attributes, State::Rts);
         node
     }
@@ -169,18 +186,17 @@ impl Node {
         Node::new(Service::Rc, attributes())
     }
 
-    /// Gives each transition exactly what it says is missing.
     pub fn bring_up(&mut self, attributes: Attributes, last: State) {
-        for state in [State::Init, State::Rtr, State::Rts] {
-            let new = Attributes { state, ..attributes };
-            let mask = match self.qp.check_transition(Mask::STATE, &new) {
-                Err(Refusal::Mask { missing, .. }) => missing | Mask::STATE,
-                _ => Mask::STATE,
-            };
-            self.modify(mask, new).unwrap();
-            if state == last {
-                break;
-            }
+        for state in [State::Init, State::Rtr, State::Rts].into_iter().take(last as usize) {
+            self.modify_as_needed(Mask::STATE, Attributes { state, ..attributes }).unwrap();
+        }
+    }
+
+    /// Adds to `mask` exactly what the transition says is missing.
+    pub fn modify_as_needed(&mut self, mask: Mask, new: Attributes) -> Result<(), Refusal> {
+        match self.qp.check_transition(mask, &new) {
+            Err(Refusal::Mask { missing, .. }) => self.modify(mask | missing, new),
+            _ => self.modify(mask, new),
         }
     }
 
@@ -201,7 +217,10 @@ impl Node {
     }
 
     pub fn post_receive(&mut self, id: u64, sges: &[Sge]) {
-        self.qp.post_receive(&mut self.device, id, sges).unwrap();
+        match self.shares_receives {
+            true => self.device.receives.post(id, sges).unwrap(),
+            false => self.qp.post_receive(&mut self.device, id, sges).unwrap(),
+        }
     }
 
     pub fn output_at_most(&mut self, room: usize) -> Vec<Vec<u8>> {

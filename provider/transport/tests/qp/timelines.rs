@@ -19,7 +19,7 @@ fn read(address: usize) -> Work {
 
 #[test]
 fn a_transition_names_what_is_missing_and_what_is_forbidden() {
-    let mut node = Node::in_reset(Service::Rc);
+    let mut node = Node::in_reset(Service::Rc, false);
     let to = |state| Attributes { state, ..attributes() };
     assert_eq!(
         node.modify(Mask::STATE, to(State::Rts)),
@@ -130,6 +130,17 @@ fn a_repeated_atomic_gets_its_first_answer_and_does_not_run_again() {
     let sent = a.output();
     assert_eq!(b.exchange(&sent), b.exchange(&sent));
     assert_eq!(b.device.memory[..8], 1u64.to_ne_bytes());
+}
+
+#[test]
+fn a_repeated_read_whose_key_is_withdrawn_before_its_answer_leaves_is_no_error() {
+    let (mut a, mut b) = (Node::rc(), Node::rc());
+    a.post(read(0), &[sge(0, 8)]);
+    let sent = a.output();
+    a.exchange(&b.exchange(&sent));
+    assert!(matches!(b.input(&sent[0]), Err(Discard::Duplicate { .. })));
+    b.device.key = !KEY;
+    assert_eq!((b.output().len(), b.qp.state()), (0, State::Rts));
 }
 
 #[test]
@@ -268,7 +279,7 @@ fn a_drain_finishes_what_has_begun_and_begins_nothing() {
 
 #[test]
 fn the_first_packet_in_rtr_announces_the_connection() {
-    let (mut a, mut b) = (Node::rc(), Node::in_reset(Service::Rc));
+    let (mut a, mut b) = (Node::rc(), Node::in_reset(Service::Rc, false));
     b.bring_up(attributes(), State::Rtr);
     (0..2).for_each(|_| a.post(read(0), &[]));
     assert_eq!(b.exchange(&a.output()).len(), 2);
