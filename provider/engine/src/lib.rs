@@ -27,6 +27,7 @@ pub use diagnosis::counters::COUNTER_NAMES;
 pub use diagnosis::inspect;
 pub use error::{Error, Result};
 pub use event_queue::EventQueue;
+pub use link::ring;
 pub use objects::{Ah, AsyncEvent, Channel, Cq, Dm, EventCounts, Mr, Mw, Pd, Srq, SrqEvent};
 pub use settings::Settings;
 pub use softverbs_transport::qp::{

@@ -5,7 +5,7 @@ mod neighbours;
 mod outbox;
 mod outlets;
 mod poller;
-mod ring;
+pub mod ring;
 mod trains;
 
 pub use inbox::{Inbox, Incoming, Via};
