@@ -86,33 +86,33 @@ fn random_program(rng: &mut fastrand::Rng) -> Program {
     Program {
         thinks: random_delay(rng),
         rejects: rng.u8(..8) == 0,
+        defers: rng.u8(..16).saturating_sub(12),
+        data_after: rng.bool().then(|| random_delay(rng)),
         disconnects_after: rng.bool().then(|| random_delay(rng)),
         dies_after: (rng.u8(..4) == 0).then(|| random_delay(rng)),
     }
 }
 
-/// `SOFTVERBS_SEEDS` sets how many programs run.
 #[test]
 fn random_programs_converge_under_random_faults() {
-    let seeds = std::env::var("SOFTVERBS_SEEDS").map_or(3000, |count| count.parse().expect("SOFTVERBS_SEEDS"));
-    for seed in 0..seeds {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let programs = [random_program(&mut rng), random_program(&mut rng)];
+    crate::seeds::for_each(3000, |rng| {
+        let programs = [random_program(rng), random_program(rng)];
         let scenario = Scenario { programs, lookup: rng.u8(..8) == 0, no_listener: rng.u8(..16) == 0 };
         let (mut link, percent) = (rng.fork(), rng.u8(..60));
-        let mut world = World::new(scenario, rng.u32(1..4), |_| match (link.u8(..100) < percent, link.u8(..3)) {
+        let mut world = World::new(scenario, rng.u32(1..4), |_| match (link.u8(..100) < percent, link.u8(..4)) {
             (false, _) => Fault::None,
             (true, 0) => Fault::Lose,
             (true, 1) => Fault::Duplicate(random_delay(&mut link)),
+            (true, 2) => Fault::Corrupt(link.u64(..)),
             (true, _) => Fault::Delay(random_delay(&mut link)),
         });
         let restarts = rng.u8(..4) == 0;
         if restarts {
-            world.restart(rng.usize(..2), random_delay(&mut rng));
+            world.restart(rng.usize(..2), random_delay(rng));
         }
         world.run();
 
-        let case = format!("seed {seed}: {:?} and {:?}", stories(&world, CLIENT), stories(&world, SERVER));
+        let case = format!("{:?} and {:?}", stories(&world, CLIENT), stories(&world, SERVER));
         for end in world.ends.iter().flat_map(|ends| ends.values()) {
             assert!(end.released || matches!(end.copy.state, State::Established | State::Closed), "{case}");
             let endings = end
@@ -135,5 +135,5 @@ fn random_programs_converge_under_random_faults() {
             assert_eq!(open[CLIENT], open[SERVER], "{case}");
         }
         world.assert_nothing_leaks();
-    }
+    });
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use softverbs_transport::Time;
 use softverbs_transport::cm::{Command, Connection, Event, Link, Manager, Opening, Output, Route, State};
-use softverbs_wire::cm::{CommId, Mad, Message, Rej, RejectReason, Rep, Req, SidrRep, SidrReq};
-use softverbs_wire::{Gid, Mtu, Qpn};
+use softverbs_wire::cm::{CommId, Message, Rej, RejectReason, Rep, Req, SidrRep, SidrReq, carried, carrier};
+use softverbs_wire::{Gid, Mtu, Packet, Psn, Qpn};
 
 pub const CLIENT: usize = 0;
 pub const SERVER: usize = 1;
@@ -38,6 +38,8 @@ pub enum Fault {
     /// The copy arrives this much later.
     Duplicate(Duration),
     Delay(Duration),
+    /// A bit is flipped, which this seed chooses.
+    Corrupt(u64),
 }
 
 /// What a program does with its end of each connection.
@@ -46,6 +48,10 @@ pub struct Program {
     /// How long it takes to answer a REQ, a REP or a DREQ.
     pub thinks: Duration,
     pub rejects: bool,
+    /// How many requests it turns away unanswered, as when its backlog is full.
+    pub defers: u8,
+    /// How long after it confirms a connection its first data reaches the peer.
+    pub data_after: Option<Duration>,
     /// Counted from when it is established.
     pub disconnects_after: Option<Duration>,
     /// Counted from when it has the connection.
@@ -70,7 +76,7 @@ pub struct End {
 
 enum Step {
     Open(u32),
-    Deliver(usize, Box<Mad>),
+    Deliver(usize, Vec<u8>),
     Obey(usize, CommId, Box<Command>),
     Restart(usize),
 }
@@ -158,11 +164,11 @@ impl<F: FnMut(usize) -> Fault> World<F> {
                 let connection = self.managers[CLIENT].open(self.now, (), route(), opening);
                 self.adopt(CLIENT, connection);
             }
-            Step::Deliver(side, mad) => {
+            Step::Deliver(side, packet) => {
+                let message = carried(&Packet::parse(&packet).unwrap()).and_then(Message::parse).unwrap();
                 let route = if side == CLIENT { route() } else { route().reversed() };
                 let listener = (side == SERVER && !self.scenario.no_listener).then_some(());
-                let _ =
-                    self.managers[side].handle_message(self.now, route, &Message::parse(&mad).unwrap(), |_| listener);
+                let _ = self.managers[side].handle_message(self.now, route, &message, |_| listener);
             }
             Step::Obey(side, id, command) => {
                 let end = self.ends[side].get_mut(&id).unwrap();
@@ -172,7 +178,11 @@ impl<F: FnMut(usize) -> Fault> World<F> {
                 end.copy.obey(&command).expect("the program's copy allows what the manager allows");
                 end.released = *command == Command::Release;
                 if *command == Command::Confirm {
+                    let server = end.copy.reply.unwrap().local_id;
                     self.establish(side, id);
+                    if let Some(after) = self.scenario.programs[side].data_after {
+                        self.command(after, SERVER, server, Command::DataArrived);
+                    }
                 }
             }
             Step::Restart(side) => {
@@ -206,16 +216,25 @@ impl<F: FnMut(usize) -> Fault> World<F> {
         let unless_rejected = |command| if program.rejects { Command::Reject(rejection()) } else { command };
         match output {
             Output::Send { message, .. } => {
+                let mut packet = Some(carrier(&message.to_bytes(), Psn::default()).to_vec());
                 let delays = match (self.fault)(self.sent.len()) {
                     Fault::None => vec![Duration::ZERO],
                     Fault::Lose => vec![],
                     Fault::Duplicate(later) => vec![Duration::ZERO, later],
                     Fault::Delay(later) => vec![later],
+                    Fault::Corrupt(seed) => {
+                        packet = crate::corruption::survivor(&mut fastrand::Rng::with_seed(seed), &packet.unwrap());
+                        vec![Duration::ZERO]
+                    }
                 };
                 self.sent.push(message);
-                for delay in delays {
-                    self.schedule(LATENCY + delay, Step::Deliver(1 - side, Box::new(message.to_bytes())));
+                for (delay, packet) in delays.into_iter().zip(packet.iter().cycle()) {
+                    self.schedule(LATENCY + delay, Step::Deliver(1 - side, packet.clone()));
                 }
+            }
+            Output::Incoming { connection, .. } if program.defers > 0 => {
+                self.scenario.programs[side].defers -= 1;
+                self.managers[side].handle_command(self.now, connection.id, &Command::Defer).unwrap();
             }
             Output::Incoming { connection, .. } => {
                 self.adopt(side, *connection);

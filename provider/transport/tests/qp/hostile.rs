@@ -23,8 +23,7 @@ fn nonsense(rng: &mut Rng, near: [Psn; 2]) -> (Header, Vec<u8>) {
 
 #[test]
 fn no_packet_panics_a_qp_or_loses_a_request() {
-    for seed in crate::seeds(4000) {
-        let rng = &mut Rng::with_seed(seed);
+    crate::seeds::for_each(4000, |rng| {
         let service = rng.choice([Service::Rc, Service::Rc, Service::Uc, Service::Ud]).unwrap();
         let mut node = Node::new(service, attributes());
         node.limit = rng.bool().then_some(4);
@@ -60,6 +59,6 @@ fn no_packet_panics_a_qp_or_loses_a_request() {
         node.modify(Mask::STATE, Attributes { state: State::Error, ..attributes() }).unwrap();
         let count =
             |of_receives| node.device.completions.iter().filter(|done| done.kind.is_receive() == of_receives).count();
-        assert_eq!((count(false), count(true)), (sends as usize, receives), "seed {seed}");
-    }
+        assert_eq!((count(false), count(true)), (sends as usize, receives));
+    });
 }

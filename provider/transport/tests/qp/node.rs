@@ -133,7 +133,7 @@ pub struct Node {
     /// The limit on packets in flight, as over UDP.
     pub limit: Option<u32>,
     pub now: Time,
-    shares_receives: bool,
+    pub shares_receives: bool,
     next_id: u64,
 }
 

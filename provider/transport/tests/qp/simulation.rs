@@ -1,321 +1,225 @@
-//! Seeded random programs over a network that loses, repeats, reorders, delays and corrupts, checked against a model
-//! that runs each request once and in order.
+//! Seeded random programs over a faulty network, checked against a model that runs each request once and in order.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::Duration;
+use std::cmp::Ordering;
 
 use fastrand::Rng;
-use softverbs_transport::Time;
 use softverbs_transport::qp::*;
 use softverbs_wire::*;
 
+use crate::model::{Model, footprint, gather, range};
 use crate::node::*;
+use crate::program::{Layout, Step};
+use crate::world::{Faults, World};
 
-/// A node's memory: what it sends from, what the peer works on, and then a fresh range for each receive and answer.
-const SOURCE: usize = 0;
-const TARGET: usize = 4096;
-const FRESH: usize = 8192;
-const LONGEST: usize = 5 * MTU + 1;
-
-struct Step {
-    work: Work,
-    flags: SendFlags,
-    list: Vec<Sge>,
-    /// What the peer posts for it.
-    receive: Option<Vec<Sge>>,
+#[test]
+fn random_programs_do_what_the_model_does() {
+    crate::seeds::for_each(6000, |rng| match rng.u8(..10) {
+        0..4 => check_reliable(World::new(rng, Service::Rc)),
+        4 => check_reliable(with_flaw(rng, Service::Rc, |step, rng, _| step.spoil(rng))),
+        5 => check_reliable(with_flaw(rng, Service::Rc, Step::trespass)),
+        6 => {
+            let mut world = World::new(rng, Service::Rc);
+            world.lifetime = rng.usize(..80);
+            check_reliable(world);
+        }
+        7 => check_unreliable(World::new(rng, Service::Uc)),
+        8 => check_unreliable(with_flaw(rng, Service::Uc, Step::trespass)),
+        _ => check_unreliable(World::new(rng, Service::Ud)),
+    });
 }
 
-impl Step {
-    fn len(&self) -> usize {
-        self.list.iter().map(|sge| sge.len as usize).sum()
-    }
-}
-
-fn random_len(rng: &mut Rng, most: usize) -> usize {
-    let len = rng.choice([0, 1, MTU - 1, MTU, MTU + 1, 2 * MTU, rng.clone().usize(..=LONGEST)]).unwrap();
-    len.min(most)
-}
-
-/// Cuts `len` bytes into up to four parts, some of them empty, each wherever `place` says.
-fn random_list(rng: &mut Rng, len: usize, mut place: impl FnMut(&mut Rng, usize) -> usize) -> Vec<Sge> {
-    let mut cuts: Vec<_> = (0..rng.usize(..4)).map(|_| rng.usize(..=len)).chain([0, len]).collect();
-    cuts.sort_unstable();
-    cuts.windows(2).map(|cut| sge(place(rng, cut[1] - cut[0]), cut[1] - cut[0])).collect()
-}
-
-/// `fresh` holds where the unused memory of this node and of its peer begins.
-fn random_program(rng: &mut Rng, service: Service, fresh: [&mut usize; 2]) -> Vec<Step> {
-    let allot = |next: &mut usize, len: usize| std::mem::replace(next, *next + len + 1);
-    let mut has_unfenced_read = false;
-    let step = |_| {
-        let mut len = random_len(rng, if service == Service::Ud { MTU } else { LONGEST });
-        let (at, word) = (remote(TARGET + rng.usize(..2048)), remote(TARGET + 8 * rng.usize(..4)));
-        let immediate = rng.bool().then(|| rng.u32(..));
-        let kinds = match service {
-            Service::Rc => 11,
-            Service::Uc => 4,
-            Service::Ud => 2,
-        };
-        let work = match rng.u8(..kinds) {
-            0 | 1 => Work::Send(immediate.map_or(Trailer::None, Trailer::Immediate)),
-            2 | 3 => Work::Write { to: at, immediate },
-            4 | 5 => Work::Read { from: at },
-            6 => Work::Atomic { at: word, operation: Atomic::FetchAdd(rng.u64(..3)) },
-            7 => {
-                Work::Atomic { at: word, operation: Atomic::CompareSwap { compare: rng.u64(..3), swap: rng.u64(..3) } }
+/// A world in which one request of node 0 is spoiled.
+fn with_flaw(rng: &mut Rng, service: Service, spoil: fn(&mut Step, &mut Rng, &Layout)) -> World {
+    loop {
+        let mut world = World::new(rng, service);
+        for _ in 0..10 {
+            let step = rng.choice(&mut world.programs[0]).unwrap();
+            spoil(step, rng, &world.layout);
+            if step.flaw.is_some() {
+                return world;
             }
-            8 => Work::AtomicWrite { to: word, value: rng.u64(..3).to_ne_bytes() },
-            9 => Work::Flush { at, len: 8, how: Feth { selectivity: 0, placement: 1 } },
-            _ => rng.choice([Work::Invalidate { rkey: 1 }, Work::Send(Trailer::Invalidate(1))]).unwrap(),
-        };
-        let mut flags = SendFlags::from_bits_truncate(rng.u8(..)) - SendFlags::FENCE;
-        flags.set(SendFlags::INLINE, len <= 600 && rng.u8(..4) == 0);
-        // Only a fence keeps a later store from showing in an earlier READ.
-        if has_unfenced_read && matches!(work, Work::Write { .. } | Work::Atomic { .. } | Work::AtomicWrite { .. }) {
-            (flags, has_unfenced_read) = (flags | SendFlags::FENCE, false);
         }
-        has_unfenced_read |= matches!(work, Work::Read { .. });
-        let list = match work {
-            Work::Send(_) | Work::Write { .. } => random_list(rng, len, |rng, _| SOURCE + rng.usize(..2048)),
-            Work::Read { .. } => random_list(rng, len, |_, len| allot(fresh[0], len)),
-            Work::Atomic { .. } => random_list(rng, 8, |_, len| allot(fresh[0], len)),
-            _ => Vec::new(),
-        };
-        len += if service == Service::Ud { grh::LEN } else { 0 } + rng.usize(..2);
-        let uses_receive = matches!(work, Work::Send(_) | Work::Write { immediate: Some(_), .. });
-        Step { work, flags, list, receive: uses_receive.then(|| random_list(rng, len, |_, len| allot(fresh[1], len))) }
-    };
-    let mut steps: Vec<_> = (0..20).map(step).collect();
-    steps[19].flags |= SendFlags::SIGNALED;
-    steps
-}
-
-fn gather(memory: &[u8], list: &[Sge]) -> Vec<u8> {
-    list.iter().flat_map(|sge| &memory[sge.address as usize..][..sge.len as usize]).copied().collect()
-}
-
-fn scatter(memory: &mut [u8], list: &[Sge], bytes: &[u8]) {
-    let places = list.iter().flat_map(|sge| sge.address as usize..sge.address as usize + sge.len as usize);
-    places.zip(bytes).for_each(|(place, byte)| memory[place] = *byte);
-}
-
-/// The model: what one request does to its own and its peer's memory.
-fn run_in_model(step: &Step, own: &mut [u8], peer: &mut [u8]) {
-    let range = |remote: Remote, len: usize| remote.address as usize..remote.address as usize + len;
-    match step.work {
-        Work::Send(_) => scatter(peer, step.receive.as_ref().unwrap(), &gather(own, &step.list)),
-        Work::Write { to, .. } => peer[range(to, step.len())].copy_from_slice(&gather(own, &step.list)),
-        Work::Read { from } => scatter(own, &step.list, &peer[range(from, step.len())]),
-        Work::Atomic { at, operation } => {
-            scatter(own, &step.list, &apply_atomic(&mut peer[range(at, 8)], operation).to_ne_bytes());
-        }
-        Work::AtomicWrite { to, value } => peer[range(to, 8)].copy_from_slice(&value),
-        Work::Flush { .. } | Work::Bind(_) | Work::Invalidate { .. } => {}
     }
 }
 
-fn trailer(step: &Step) -> Trailer {
-    match step.work {
-        Work::Send(trailer) => trailer,
-        Work::Write { immediate, .. } => immediate.map_or(Trailer::None, Trailer::Immediate),
-        _ => Trailer::None,
-    }
+/// What a node's program was told.
+struct Outcome {
+    /// How many of its requests succeeded.
+    succeeded: usize,
+    /// The status of the one after those.
+    failure: Option<Status>,
+    /// Its receives that succeeded.
+    delivered: Vec<Completion>,
 }
 
-struct World {
-    rng: Rng,
-    nodes: [Node; 2],
-    programs: [Vec<Step>; 2],
-    /// In percent: loss, duplication, delay and corruption.
-    faults: [u8; 4],
-    /// The network goes dead after this many packets.
-    lifetime: usize,
-    /// By arrival time and order of sending: for which node, and the datagram.
-    in_transit: BTreeMap<(Time, usize), (usize, Vec<u8>)>,
-    sent: usize,
-}
+/// Runs the world, and checks that each request and receive ends once and in order, and that only flushes follow a
+/// failure. Also returns the nodes as they were at the start.
+fn run(world: &mut World) -> ([Model; 2], [Outcome; 2]) {
+    let start = world.nodes.each_ref().map(|node| Model::of(&node.device));
+    world.run();
+    let outcomes = [0, 1].map(|side| {
+        let (node, program) = (&mut world.nodes[side], &world.programs[side]);
+        assert_eq!(node.qp.pending_sends(), 0, "a request of node {side} never ended");
+        node.modify(Mask::STATE, Attributes { state: State::Error, ..attributes() }).unwrap();
+        let (receives, sends): (Vec<Completion>, Vec<_>) =
+            node.device.completions.iter().partition(|done| done.kind.is_receive());
 
-impl World {
-    fn new(seed: u64, service: Service) -> World {
-        let mut rng = Rng::with_seed(seed);
-        let [mut first, mut second] = [FRESH; 2];
-        let programs = [
-            random_program(&mut rng, service, [&mut first, &mut second]),
-            random_program(&mut rng, service, [&mut second, &mut first]),
-        ];
-        // Most connections cross the wrap of the PSNs.
-        let psns = [(); 2].map(|()| Psn::new(0) - rng.u32(..60));
-        let depth = rng.u8(1..5);
-        let nodes = [0, 1].map(|side| {
-            let (send_psn, receive_psn, min_rnr_timer) = (psns[side], psns[1 - side], rng.u8(1..10));
-            let attributes = Attributes { send_psn, receive_psn, min_rnr_timer, ..attributes() };
-            let mut node =
-                Node::new(service, Attributes { max_rd_atomic: depth, max_dest_rd_atomic: depth, ..attributes });
-            node.limit = rng.bool().then(|| rng.u32(1..40));
-            rng.fill(&mut node.device.memory[..TARGET]);
-            node.device.memory[TARGET..TARGET + 32].fill(0);
-            node
+        let first_failure = sends.iter().find(|done| done.status != Status::Success);
+        let (succeeded, failure) =
+            first_failure.map_or((program.len(), None), |done| (done.id as usize, Some(done.status)));
+        let expected = program.iter().enumerate().filter_map(|(index, step)| {
+            let status = match index.cmp(&succeeded) {
+                Ordering::Less => step.flags.contains(SendFlags::SIGNALED).then_some(Status::Success)?,
+                Ordering::Equal => failure?,
+                Ordering::Greater => Status::Flushed,
+            };
+            Some((index as u64, step.work.kind(), status))
         });
-        let faults = [12, 6, 10, 4].map(|most| if rng.bool() { rng.u8(..=most) } else { 0 });
-        World { rng, nodes, programs, faults, lifetime: usize::MAX, in_transit: BTreeMap::new(), sent: 0 }
-    }
+        assert_eq!(
+            Vec::from_iter(sends.iter().map(|done| (done.id, done.kind, done.status))),
+            Vec::from_iter(expected)
+        );
+        assert_eq!(sends.iter().map(|done| done.slots as usize).sum::<usize>(), program.len());
 
-    fn carry(&mut self, to: usize, mut packet: Vec<u8>, now: Time) {
-        let [loss, duplication, delay, corruption] = self.faults.map(|percent| self.rng.u8(..100) < percent);
-        packet.extend([0; icrc::LEN]);
-        icrc::seal(&attributes().address.envelope, 0, &mut packet);
-        if corruption {
-            let at = self.rng.usize(..packet.len());
-            packet[at] ^= 1 << self.rng.u8(..8);
+        // An error leaves the receives of a shared queue to other QPs.
+        let posted = Vec::from_iter(messages(&world.programs[1 - side]).map(|(id, _)| id));
+        let left = if node.shares_receives { node.device.receives.len() } else { 0 };
+        assert_eq!(Vec::from_iter(receives.iter().map(|done| done.id)), posted[..posted.len() - left]);
+        let delivered = Vec::from_iter(receives.iter().copied().take_while(|done| done.status == Status::Success));
+        assert!(receives.iter().skip(delivered.len() + 1).all(|done| done.status == Status::Flushed));
+        Outcome { succeeded, failure, delivered }
+    });
+    (start, outcomes)
+}
+
+/// The steps that use a receive, with its id.
+fn messages(program: &[Step]) -> impl Iterator<Item = (u64, &Step)> {
+    (0..).zip(program).filter(|(_, step)| step.receive.is_some())
+}
+
+/// Whether a receive's completion and contents are those of `step`, sent from this memory.
+fn is_delivery_of(step: &Step, source: &[u8], done: &Completion, contents: &[u8]) -> bool {
+    let skipped = if done.source.is_some() { grh::LEN } else { 0 };
+    let is_send = matches!(step.work, Work::Send(_));
+    (done.len as usize, done.trailer) == (skipped + step.len(), step.trailer())
+        && (done.kind == WorkKind::Receive, done.solicited) == (is_send, step.flags.contains(SendFlags::SOLICITED))
+        && (!is_send || contents[skipped..done.len as usize] == gather(source, &step.list))
+}
+
+fn contents(world: &World, sender: usize, done: &Completion) -> Vec<u8> {
+    gather(&world.nodes[1 - sender].device.memory, world.programs[sender][done.id as usize].receive.as_ref().unwrap())
+}
+
+fn assert_memory_is(world: &World, models: &[Model; 2]) {
+    for (side, (node, model)) in world.nodes.iter().zip(models).enumerate() {
+        let differs = || node.device.memory.iter().zip(&model.memory).position(|(real, modelled)| real != modelled);
+        assert!(node.device.memory == model.memory, "byte {:?} of node {side} differs from the model", differs());
+    }
+}
+
+fn check_reliable(mut world: World) {
+    let (mut models, outcomes) = run(&mut world);
+    for (side, outcome) in outcomes.iter().enumerate() {
+        check_failure(&world, side, outcome);
+        let (program, delivered) = (&world.programs[side], &outcomes[1 - side].delivered);
+        let [own, peer] = models.get_disjoint_mut([side, 1 - side]).unwrap();
+        // The peer never gets past a spoiled request, unless it is only the answer that has nowhere to go.
+        let stops_peer = |step: &Step| match step.flaw {
+            Some(Status::LocalProtection) => step.work.carries_data(),
+            flaw => flaw.is_some(),
+        };
+        let reach = program.iter().position(stops_peer).unwrap_or(program.len());
+        let count_up_to = |end: usize| messages(&program[..end]).count();
+        assert!((count_up_to(outcome.succeeded)..=count_up_to(reach)).contains(&delivered.len()));
+        for ((_, step), done) in messages(program).zip(delivered) {
+            assert!(is_delivery_of(step, &own.memory, done, &contents(&world, side, done)), "{done:?} for {step:?}");
         }
-        for copy in 0..=usize::from(duplication) {
-            self.sent += 1;
-            let lag = if delay || copy == 1 { self.rng.u64(..2000) } else { 0 };
-            if !loss && self.sent <= self.lifetime {
-                self.in_transit.insert((now + Duration::from_micros(10 + lag), self.sent), (to, packet.clone()));
+
+        program[..outcome.succeeded].iter().for_each(|step| own.run(step, peer));
+        // A request that failed or was flushed may have been carried out in part or in full.
+        let [own_device, peer_device] = [side, 1 - side].map(|side| &world.nodes[side].device);
+        for step in &program[outcome.succeeded..reach] {
+            peer.concede(footprint(step).as_slice(), peer_device);
+            if !step.work.carries_data() {
+                own.concede(&Vec::from_iter(step.list.iter().copied().filter(|sge| sge.key == KEY)), own_device);
+            }
+        }
+        for step in program.iter().take(reach + 1).skip(outcome.succeeded) {
+            let has_begun = !matches!(step.flaw, Some(Status::LocalProtection | Status::RemoteOperation));
+            if let (Work::Send(_), Some(receive), true) = (step.work, &step.receive, has_begun) {
+                peer.concede(receive, peer_device);
             }
         }
     }
+    assert_memory_is(&world, &models);
+    if outcomes.iter().all(|outcome| outcome.failure.is_none()) {
+        for (node, model) in world.nodes.iter().zip(models) {
+            assert_eq!((&node.device.windows, node.qp.failure()), (&model.windows, None));
+            assert!(node.device.events.iter().all(|event| *event == QpEvent::LastWqeReached));
+        }
+    }
+}
 
-    /// Posts both programs bit by bit, their receives often too late, and runs until nothing is left to happen.
-    fn run(&mut self, receives_come_first: bool) {
-        let mut unposted = [0, 1].map(|side| (0..self.programs[side].len()).collect::<VecDeque<_>>());
-        let mut unprepared = unposted.clone();
-        let mut now = Time(0);
-        for _ in 0..1_000_000 {
-            let mut deadlines = Vec::new();
-            for side in [0, 1] {
-                while (receives_come_first || self.rng.bool())
-                    && let Some(index) = unprepared[side].pop_front()
-                {
-                    if let Some(receive) = &self.programs[side][index].receive {
-                        self.nodes[1 - side].post_receive(index as u64, receive);
+/// A request fails only for a cause, and with the status for that cause.
+fn check_failure(world: &World, side: usize, outcome: &Outcome) {
+    let flaw_of = |side: usize| world.programs[side].iter().enumerate().find_map(|(at, step)| Some((at, step.flaw?)));
+    let found = outcome.failure.map(|status| (outcome.succeeded, status));
+    let is_explained = match (flaw_of(side), found) {
+        (flaw, found) if flaw == found => true,
+        // A peer that has failed repeats neither its NAK nor its earlier answers.
+        (Some((flawed, flaw)), Some((failed, Status::RetryExceeded))) => {
+            failed <= flawed && flaw != Status::LocalProtection && !world.is_perfect()
+        }
+        (None, Some((_, Status::RetryExceeded))) => flaw_of(1 - side).is_some() || world.lifetime != usize::MAX,
+        (None, Some((_, Status::Flushed))) => {
+            flaw_of(1 - side).is_some_and(|(_, flaw)| flaw != Status::LocalProtection)
+        }
+        _ => false,
+    };
+    assert!(is_explained, "node {side} had {found:?}: {:?}", world.nodes[side].qp.failure());
+}
+
+/// UC and UD deliver whole messages or none, and add no fault to those of the network.
+fn check_unreliable(mut world: World) {
+    let (mut models, outcomes) = run(&mut world);
+    let Faults { duplication, delay, .. } = world.faults;
+    for side in [0, 1] {
+        assert_eq!(outcomes[side].failure, None);
+        let [own, peer] = models.get_disjoint_mut([side, 1 - side]).unwrap();
+        let (program, peer_device) = (&world.programs[side], &world.nodes[1 - side].device);
+        let sound = || program.iter().filter(|step| step.flaw.is_none());
+
+        let mut candidates = Vec::from_iter(sound().filter(|step| step.receive.is_some()));
+        let delivered = &outcomes[1 - side].delivered;
+        assert!(!world.is_perfect() || delivered.len() == candidates.len(), "lost on a perfect network");
+        for done in delivered {
+            let contents = contents(&world, side, done);
+            let place = candidates.iter().position(|step| is_delivery_of(step, &own.memory, done, &contents));
+            let place = place.expect("a message arrived that was not sent, or not so often, or not in that order");
+            match (duplication, delay) {
+                (0, 0) => drop(candidates.drain(..=place)),
+                (0, _) => drop(candidates.remove(place)),
+                _ => {}
+            }
+        }
+        // The receive after those may hold part of a message.
+        for (_, step) in messages(program).take(delivered.len() + 1) {
+            peer.concede(step.receive.as_ref().unwrap(), peer_device);
+        }
+
+        for step in sound().filter(|step| matches!(step.work, Work::Write { .. })) {
+            if world.is_perfect() {
+                own.run(step, peer);
+            } else {
+                // Each packet of it may have arrived or not, in any order with those of other WRITEs.
+                let place = range(footprint(step).unwrap().address, step.len());
+                for (at, byte) in place.zip(gather(&own.memory, &step.list)) {
+                    if peer_device.memory[at] == byte {
+                        peer.memory[at] = byte;
                     }
                 }
             }
-            for side in [0, 1] {
-                while self.rng.u8(..4) != 0
-                    && let Some(index) = unposted[side].pop_front()
-                {
-                    let Step { work, flags, list, .. } = &self.programs[side][index];
-                    self.nodes[side].post_with(*work, *flags, list, QKEY).unwrap();
-                }
-                let room = if self.rng.u8(..4) == 0 { self.rng.usize(..4) } else { usize::MAX };
-                let node = &mut self.nodes[side];
-                node.now = now;
-                node.tick(LinkState::Lossy);
-                let output = node.output_at_most(room);
-                deadlines.extend(node.tick(LinkState::Lossy));
-                if output.len() == room || !unposted[side].is_empty() || !unprepared[side].is_empty() {
-                    deadlines.push(now + Duration::from_micros(20));
-                }
-                output.into_iter().for_each(|packet| self.carry(1 - side, packet, now));
-            }
-
-            let Some(next) = deadlines.into_iter().chain(self.in_transit.keys().next().map(|key| key.0)).min() else {
-                return;
-            };
-            now = next;
-            while let Some(entry) = self.in_transit.first_entry().filter(|entry| entry.key().0 <= now) {
-                let (to, datagram) = entry.remove();
-                if let Ok((packet, _)) = icrc::verify(&attributes().address.envelope, 0, &datagram) {
-                    let _ = self.nodes[to].input(packet);
-                }
-            }
-        }
-        panic!("it does not end");
-    }
-
-    fn completions(&self, side: usize, receives: bool) -> impl Iterator<Item = &Completion> {
-        self.nodes[side].device.completions.iter().filter(move |completion| completion.kind.is_receive() == receives)
-    }
-
-    fn memories(&self) -> [Vec<u8>; 2] {
-        [0, 1].map(|side| self.nodes[side].device.memory.clone())
-    }
-}
-
-#[test]
-fn rc_runs_every_request_once_and_in_order() {
-    for seed in crate::seeds(3000) {
-        let mut world = World::new(seed, Service::Rc);
-        let [mut first, mut second] = world.memories();
-        world.run(false);
-
-        world.programs[0].iter().for_each(|step| run_in_model(step, &mut first, &mut second));
-        world.programs[1].iter().for_each(|step| run_in_model(step, &mut second, &mut first));
-        for (side, model) in [first, second].into_iter().enumerate() {
-            let node = &world.nodes[side];
-            assert_eq!((node.qp.failure(), &node.device.events[..]), (None, &[][..]), "seed {seed}");
-            assert!(node.device.memory == model, "seed {seed}: the memory of node {side} differs from the model");
-
-            let steps = || (0..).zip(&world.programs[side]);
-            let signalled = steps().filter(|(_, step)| step.flags.contains(SendFlags::SIGNALED));
-            let sends = world.completions(side, false).map(|done| (done.id, done.kind, done.status));
-            assert!(sends.eq(signalled.map(|(id, step)| (id, step.work.kind(), Status::Success))), "seed {seed}");
-            assert_eq!(world.completions(side, false).map(|done| done.slots).sum::<u32>(), 20, "seed {seed}");
-
-            let messages = steps().filter(|(_, step)| step.receive.is_some());
-            let messages =
-                messages.map(|(id, step)| (id, step.len(), trailer(step), step.flags.contains(SendFlags::SOLICITED)));
-            let receives = world
-                .completions(1 - side, true)
-                .map(|done| (done.id, done.len as usize, done.trailer, done.solicited));
-            assert!(receives.eq(messages), "seed {seed}");
         }
     }
-}
-
-#[test]
-fn rc_completes_or_flushes_every_request_when_the_network_dies() {
-    for seed in crate::seeds(1000) {
-        let mut world = World::new(seed, Service::Rc);
-        world.lifetime = world.rng.usize(..60);
-        world.run(false);
-        for side in [0, 1] {
-            let sends: Vec<_> = world.completions(side, false).collect();
-            assert!(sends.is_sorted_by_key(|done| done.id), "seed {seed}");
-            assert_eq!(sends.iter().map(|done| done.slots).sum::<u32>(), 20, "seed {seed}");
-            let mut failures = sends.iter().map(|done| done.status).skip_while(|status| *status == Status::Success);
-            assert!(failures.next().is_none_or(|first| first == Status::RetryExceeded), "seed {seed}");
-            assert!(failures.all(|status| status == Status::Flushed), "seed {seed}");
-
-            // What the sender was told had arrived, did.
-            let last_success = sends.iter().rfind(|done| done.status == Status::Success).map_or(0, |done| done.id + 1);
-            let confirmed = world.programs[side][..last_success as usize].iter().filter(|step| step.receive.is_some());
-            let arrived = world.completions(1 - side, true).filter(|done| done.status == Status::Success);
-            assert!(confirmed.count() <= arrived.count(), "seed {seed}");
-        }
-    }
-}
-
-#[test]
-fn uc_and_ud_deliver_whole_messages_or_none() {
-    let (mut sent, mut delivered) = (0, 0);
-    for (seed, service) in crate::seeds(1000).flat_map(|seed| [(seed, Service::Uc), (seed, Service::Ud)]) {
-        let mut world = World::new(seed, service);
-        let before = world.memories();
-        world.run(true);
-        for side in [0, 1] {
-            assert!(world.completions(side, false).all(|done| done.status == Status::Success), "seed {seed}");
-            assert_eq!(world.completions(side, false).map(|done| done.slots).sum::<u32>(), 20, "seed {seed}");
-            let (program, memory) = (&world.programs[side], &world.nodes[1 - side].device.memory);
-            assert!(memory[..TARGET] == before[1 - side][..TARGET], "seed {seed}");
-
-            let skipped = if service == Service::Ud { grh::LEN } else { 0 };
-            for done in world.completions(1 - side, true).filter(|done| done.kind == WorkKind::Receive) {
-                let bytes =
-                    &gather(memory, program[done.id as usize].receive.as_ref().unwrap())[skipped..done.len as usize];
-                let is_it = |step: &Step| trailer(step) == done.trailer && gather(&before[side], &step.list) == bytes;
-                assert!(program.iter().any(is_it), "seed {seed}: a {service} message arrived that was never sent");
-            }
-            let counts = (
-                program.iter().filter(|step| step.receive.is_some()).count(),
-                world.completions(1 - side, true).count(),
-            );
-            assert!(world.faults != [0; 4] || counts.0 == counts.1, "seed {seed}: lost on a perfect network");
-            (sent, delivered) = (sent + counts.0, delivered + counts.1);
-        }
-    }
-    assert!(delivered > sent / 2 && delivered < sent);
+    assert_memory_is(&world, &models);
 }
