@@ -49,28 +49,50 @@ fn a_child_that_ignores_the_device_is_left_alone() {
 #[test]
 fn a_program_that_cannot_start_is_reported_as_shells_do() {
     let bed = Testbed::new(Layout::Ring);
-    for (program, code, cause) in [("no-such-program", 127, "No such file"), ("/etc/passwd", 126, "Permission denied")]
-    {
-        let finished = bed.server.run(program).finish();
+    for (program, code, cause) in [
+        ("no-such-program", 127, "No such file"),
+        ("/etc/passwd", 126, "Permission denied"),
+        ("ibv_devinfo -v", 127, "separate words"),
+        ("delay=2ms", 127, "commas"),
+    ] {
+        let finished = bed.server.run("").arg(program).finish();
         assert_eq!(finished.status.code(), Some(code));
         assert!(finished.stderr.contains(program) && finished.stderr.contains(cause), "{}", finished.stderr);
     }
 }
 
 #[test]
-fn a_bad_option_stops_the_run() {
+fn a_missing_run_is_shown_the_usage() {
     let bed = Testbed::new(Layout::Ring);
-    for (options, hint) in [
-        ("--link tcp", "udp"),
-        ("--caps loose", "clamp"),
-        ("--limit max_qp_wrs=1", "max_qp_wr"),
-        ("--netdev absent0", "absent0"),
-        ("--netdev lo --fabric job", "fabric"),
-        ("--netdv lo", "--netdev"),
+    for arguments in ["ibv_devinfo", "-- ibv_devinfo", "--check run ibv_devinfo"] {
+        let finished = bed.server.softverbs(arguments).finish();
+        assert!(!finished.status.success() && finished.stderr.contains("softverbs run [OPTIONS] --"), "{arguments}");
+    }
+}
+
+/// A wrapper script or a cargo runner gives options, and its user adds more.
+#[test]
+fn a_repeated_option_replaces_its_value_or_adds_to_its_list() {
+    let bed = Testbed::new(Layout::Ring);
+    let options = "--check --check --fabric a --fabric=b --limit max_qp=1 --limit=max_cq=2";
+    let printed = bed.server.run("printenv SOFTVERBS_CHECK SOFTVERBS_FABRIC SOFTVERBS_LIMIT").options(options);
+    assert_eq!(printed.succeed().stdout, "1\nb\nmax_qp=1,max_cq=2\n");
+}
+
+#[test]
+fn output_that_cannot_be_written_changes_no_status() {
+    let bed = Testbed::new(Layout::Ring);
+    // Descriptor 3 is a pipe whose reader has gone.
+    shell(&bed.server, "mkfifo pipe");
+    for (command, status) in [
+        ("run --fault loss=1% -- sh -c 'exit 7' 2>/dev/full", 7),
+        ("run -- no-such-program 2>/dev/full", 127),
+        ("doctor --netdev absent0 >&3", 1),
+        ("man >&3", 0),
+        ("stat --watch >&3", 0),
     ] {
-        let finished = bed.server.run("echo ran").options(options).finish();
-        assert!(!finished.status.success() && finished.stdout.is_empty(), "{options}");
-        assert!(finished.stderr.contains(hint), "{options}: {}", finished.stderr);
+        let script = format!("exec 4<>pipe 3>pipe 4<&-; softverbs {command}");
+        assert_eq!(bed.server.plain("sh -c").arg(script).finish().status.code(), Some(status), "{command}");
     }
 }
 
@@ -123,6 +145,39 @@ fn a_damaged_copy_is_replaced() {
         shell(&bed.server, damage);
         assert_sees_device(&bed.server.run("ibv_devinfo").succeed());
     }
+}
+
+#[test]
+fn unpacking_removes_long_unused_and_unfinished_copies() {
+    let bed = Testbed::new(Layout::Ring);
+    let script = "mkdir -p .cache/softverbs; cd .cache/softverbs; mkdir old recent .unpacking-x
+                  touch -d '31 days ago' old/libsoftverbs.so recent/libsoftverbs.so
+                  touch -a -d '29 days ago' recent/libsoftverbs.so
+                  softverbs run -- true; ls -A | grep -v '^[0-9]'";
+    assert_eq!(shell(&bed.server, &format!("umask 022; {script}")).stdout, "lock\nrecent\n");
+
+    // `env` loads nothing, and still counts as a use.
+    let script = "set .cache/softverbs/[0-9]*/libsoftverbs.so; touch -a -d '31 days ago' $1
+                  softverbs env >/dev/null; find $1 -atime +1";
+    assert_eq!(shell(&bed.server, script).stdout, "");
+}
+
+#[test]
+fn another_user_can_neither_block_nor_supply_the_copy_in_a_shared_directory() {
+    let bed = Testbed::new(Layout::Ring);
+    let uid = shell(&bed.server, "softverbs run -- true; umask 022; cp -a .cache/softverbs bait; id -u").stdout;
+    // Each of the first names leads to a complete copy. Only root has a second user to give one to.
+    let script = "mkdir -m 1777 shared; cd shared; name=softverbs-$0
+                  ln -s ../bait $name-0; touch $name-1; cp -a ../bait $name-2; chmod 777 $name-2
+                  for n in 3 4 5; do cp -a ../bait $name-$n; chown 4242 $name-$n || chmod 775 $name-$n; done";
+    bed.server.admin("sh -ec").args([script, uid.trim()]).succeed();
+
+    let shared = bed.server.home().join("shared");
+    let program = bed.server.run("sh -c").arg("echo $LD_PRELOAD; ibv_devinfo");
+    let finished = program.env("HOME", "/proc/no-home").env("TMPDIR", &shared).succeed();
+    assert_sees_device(&finished);
+    let expected = format!("{}/softverbs-{}-6/", shared.display(), uid.trim());
+    assert!(finished.stdout.starts_with(&expected), "{}", finished.stdout);
 }
 
 /// Gives the host empty /var/tmp and /dev/shm, and makes /tmp noexec. The command then has to run from elsewhere.

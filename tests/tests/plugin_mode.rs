@@ -95,6 +95,23 @@ fn env_says_when_install_is_missing() {
     assert!(bed.server.softverbs("env --plugin").succeed().stderr.contains("softverbs install"));
 }
 
+#[test]
+fn env_says_when_the_installed_plugin_is_from_another_build() {
+    let bed = testbed();
+    bed.server.admin("softverbs install").succeed();
+    assert_eq!(bed.server.softverbs("env --plugin").succeed().stderr, "");
+    bed.server.admin("sh -ec").arg("echo >>/usr/local/lib/softverbs/libsoftverbs.so").succeed();
+    assert!(bed.server.softverbs("env --plugin").succeed().stderr.contains("`softverbs install` again"));
+}
+
+#[test]
+fn install_says_how_to_get_root() {
+    let bed = testbed();
+    bed.server.admin("chmod 555 /usr/local/lib").succeed();
+    let refused = bed.server.softverbs("install").finish();
+    assert!(!refused.status.success() && refused.stderr.contains(r#"sudo "$(command -v softverbs)" install"#));
+}
+
 /// The guest has rxe0, and rxe holds port 4791.
 #[test]
 fn where_the_kernel_has_rdma_install_refuses_and_run_works() {

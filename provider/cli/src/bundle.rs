@@ -16,6 +16,8 @@ const TREE: &str = include_str!(env!("TREE_FILE"));
 /// Differs whenever the contents do.
 pub const ID: &str = concat!(env!("CARGO_PKG_VERSION"), "-", env!("BUNDLE_HASH"));
 pub const LIBRARY: &str = "libsoftverbs.so";
+/// Starts the name of a copy that is still being written.
+pub const STAGING_PREFIX: &str = ".unpacking-";
 /// The device node that plugin mode needs, as the tree names it.
 pub const NODE: &str = "dev/infiniband/uverbs4791";
 
@@ -34,7 +36,7 @@ pub fn unpack(directory: &Path) -> io::Result<()> {
 
 fn unpack_through_staging(directory: &Path) -> io::Result<()> {
     let parent = directory.parent().ok_or(io::ErrorKind::InvalidInput)?;
-    let staging = tempfile::Builder::new().prefix(".unpacking-").tempdir_in(parent)?;
+    let staging = tempfile::Builder::new().prefix(STAGING_PREFIX).tempdir_in(parent)?;
     fs::set_permissions(&staging, Permissions::from_mode(0o755))?;
     write_tree(staging.path())?;
     for abi in PRIVATE_ABIS {
@@ -48,6 +50,11 @@ fn unpack_through_staging(directory: &Path) -> io::Result<()> {
 pub fn is_unpacked(directory: &Path) -> bool {
     fs::metadata(directory.join(LIBRARY)).is_ok_and(|library| library.len() == PLUGIN.len() as u64)
         && entries().all(|(pattern, _)| directory.join(&expand(&pattern)[0]).symlink_metadata().is_ok())
+}
+
+/// For a copy whose directory is not named after its contents.
+pub fn holds_this_plugin(directory: &Path) -> bool {
+    fs::read(directory.join(LIBRARY)).is_ok_and(|library| library == PLUGIN)
 }
 
 /// The plugin as a sealed in-memory file, which stays open across `exec`.

@@ -13,6 +13,7 @@ use softverbs_host::interfaces::PortView;
 
 use crate::cache::{self, Cache};
 use crate::options::{Options, Variables};
+use crate::output::complain;
 use crate::{bundle, install};
 
 /// Out of the way of the descriptors that shell scripts name.
@@ -24,7 +25,7 @@ pub struct Args {
     #[arg(long)]
     plugin: bool,
     /// How to print the variables
-    #[arg(long, value_enum, default_value_t)]
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
     format: Format,
     #[command(flatten)]
     options: Options,
@@ -129,10 +130,12 @@ fn allow_preload_under_asan(inherited: OsString) -> OsString {
 
 fn for_plugin_mode() -> Result<Variables> {
     let installed = Path::new(install::DIRECTORY);
-    let directory = if installed.exists() { installed.into() } else { executable_directory()? };
+    let directory: PathBuf = if installed.exists() { installed.into() } else { executable_directory()? };
     let node = Path::new("/").join(bundle::NODE);
     if !node.exists() {
-        eprintln!("softverbs: programs will find no device until `softverbs install` has made {}", node.display());
+        complain(format_args!("programs will find no device until `softverbs install` has made {}", node.display()));
+    } else if directory == installed && !bundle::holds_this_plugin(installed) {
+        complain(format_args!("{} is from another build; run `softverbs install` again", install::DIRECTORY));
     }
     // A libibverbs that a program brings along does not read the system's list of drivers.
     Ok(vec![("SYSFS_PATH", directory.join("sys").into()), ("RDMAV_DRIVERS", directory.join(bundle::DRIVER).into())])

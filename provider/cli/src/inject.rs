@@ -1,7 +1,5 @@
 //! `softverbs inject`: makes the device of running processes fail as hardware can.
 
-use std::io::{self, Write};
-
 use anyhow::{Result, bail, ensure};
 use softverbs_engine::inspect::{self, Injection};
 use softverbs_engine::settings::number;
@@ -9,6 +7,7 @@ use softverbs_host::Block;
 use softverbs_host::inspect::Process;
 use softverbs_wire::Qpn;
 
+use crate::output;
 use crate::selection::{self, Selection};
 
 #[derive(clap::Args)]
@@ -87,7 +86,7 @@ pub fn run(args: Args) -> Result<()> {
     let answers = selection::ask_each(&targets, |process| Ok(inspect::inject(process.block, injection)?))?;
     for (title, answer) in titles.iter().zip(&answers) {
         let silence = || "no answer; it has ended, or it is stopped and gets the event when it continues".into();
-        writeln!(io::stdout(), "{title}: {}", answer.map_or_else(silence, |hits| args.event.outcome(hits)))?;
+        output::report(format_args!("{title}: {}", answer.map_or_else(silence, |hits| args.event.outcome(hits))));
     }
     ensure!(answers.iter().flatten().any(|&hits| hits != 0), "nothing is known to have been hit");
     Ok(())

@@ -5,11 +5,12 @@ use std::io::{self, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::fs::{Access, Mode};
 use rustix::net::{AddressFamily, SocketType, netlink};
 
 use crate::bundle;
+use crate::output::report;
 
 pub const DIRECTORY: &str = "/usr/local/lib/softverbs";
 /// In `DIRECTORY`: the paths that `install` created, one to a line, parents first.
@@ -24,7 +25,7 @@ pub fn install() -> Result<()> {
         "this kernel has RDMA loaded, so libibverbs asks it for devices and would never load the plugin; \
          use `softverbs run`, which works here"
     );
-    ensure_writable()?;
+    ensure_writable("install")?;
     if Path::new(DIRECTORY).exists() {
         uninstall()?;
     }
@@ -34,17 +35,17 @@ pub fn install() -> Result<()> {
         changes.undo()?;
         return Err(error);
     }
-    report(format_args!("Programs see the device after: eval \"$(softverbs env --plugin)\""));
+    report(r#"Programs see the device after: eval "$(softverbs env --plugin)""#);
     Ok(())
 }
 
 pub fn uninstall() -> Result<()> {
     let directory = Path::new(DIRECTORY);
     if !directory.exists() {
-        report(format_args!("Nothing is installed."));
+        report("Nothing is installed.");
         return Ok(());
     }
-    ensure_writable()?;
+    ensure_writable("uninstall")?;
     let record = fs::read_to_string(directory.join(RECORD))
         .with_context(|| format!("{DIRECTORY} was not made by `softverbs install`, so it is left alone"))?;
     Changes { created: record.lines().map(PathBuf::from).collect() }.undo()
@@ -55,16 +56,12 @@ fn kernel_has_rdma() -> bool {
     rustix::net::socket(AddressFamily::NETLINK, SocketType::RAW, Some(netlink::RDMA)).is_ok()
 }
 
-fn ensure_writable() -> Result<()> {
+fn ensure_writable(subcommand: &str) -> Result<()> {
     let parent = Path::new(DIRECTORY).ancestors().skip(1).find(|parent| parent.exists()).unwrap_or(Path::new("/"));
-    rustix::fs::access(parent, Access::WRITE_OK).with_context(|| {
-        format!("this needs root, which `softverbs run` does not; cannot write to {}", parent.display())
-    })
-}
-
-/// A closed stdout must not stop the work halfway.
-fn report(line: std::fmt::Arguments) {
-    let _ = writeln!(io::stdout(), "{line}");
+    // sudo's own PATH lacks the folder that `cargo install` uses.
+    let advice = format!("this needs root, as in: sudo \"$(command -v softverbs)\" {subcommand}");
+    rustix::fs::access(parent, Access::WRITE_OK)
+        .map_err(|errno| anyhow!("cannot write to {}: {errno}; {advice}", parent.display()))
 }
 
 #[derive(Default)]

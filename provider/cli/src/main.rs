@@ -9,6 +9,7 @@ mod inject;
 mod install;
 mod manual;
 mod options;
+mod output;
 mod program;
 mod run;
 mod selection;
@@ -21,7 +22,8 @@ use clap::{CommandFactory, Parser};
 
 /// A RoCEv2 device in userspace: run RDMA programs with no hardware, kernel module or root
 #[derive(Parser)]
-#[command(name = "softverbs", version)]
+#[command(name = "softverbs", version, args_override_self = true)]
+#[command(override_usage = "softverbs run [OPTIONS] -- <PROGRAM>...\n       softverbs <COMMAND>")]
 enum Command {
     /// Run a program with the device softverbs0
     Run(run::Args),
@@ -40,7 +42,10 @@ enum Command {
     /// Print each RoCEv2 packet of a capture with its ICRC verdict; fail if one is bad
     Decode(decode::Args),
     /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
     /// Print the man page
     Man,
     /// Serve the processes of this user and network namespace; they start it themselves
@@ -66,7 +71,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("softverbs: {error:#}");
+            output::complain(format_args!("{error:#}"));
             error.downcast_ref().map_or(ExitCode::FAILURE, run::NotStarted::exit_code)
         }
     }

@@ -3,9 +3,11 @@
 use std::ffi::OsString;
 use std::path::{self, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::ValueHint;
 use softverbs_engine::Settings;
+
+use crate::output::complain;
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
@@ -23,7 +25,7 @@ pub struct Options {
     /// Refuse a queue that is larger than the device's limits, or lower it to them
     #[arg(long, value_name = "strict|clamp")]
     caps: Option<String>,
-    /// Set a device limit by its ibverbs name, such as max_qp_wr=64
+    /// Set a device limit by its ibverbs name, such as max_qp_wr=64; may be repeated
     #[arg(long, value_name = "NAME=N")]
     limit: Vec<String>,
     /// Damage packets, such as loss=1%,reorder=1%,duplicate=1%,corrupt=1%,delay=2ms
@@ -32,10 +34,10 @@ pub struct Options {
     /// Repeat the faults of an earlier run
     #[arg(long, value_name = "N")]
     seed: Option<String>,
-    /// Make the Nth call of a verb fail, such as reg_mr@3=ENOMEM
+    /// Make the Nth call of a verb fail, such as reg_mr@3=ENOMEM; may be repeated
     #[arg(long, value_name = "VERB@N=ERRNO")]
     fail: Vec<String>,
-    /// Write the device's packets to a capture that Wireshark opens
+    /// Append the device's packets to a capture that Wireshark opens
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pcap: Option<PathBuf>,
     /// Report misuse that hardware lets pass, and fail the run
@@ -55,7 +57,7 @@ impl Options {
         // One seed for all the program's processes, or the run could not be repeated.
         if settings.faults.is_some() && settings.seed.is_none() {
             let seed = fastrand::u32(..);
-            eprintln!("softverbs: faults are drawn with --seed {seed}; give that to repeat them");
+            complain(format_args!("faults are drawn with --seed {seed}; give that to repeat them"));
             variables.push(("SOFTVERBS_SEED", seed.to_string().into()));
         }
         Ok((variables, settings))
@@ -65,6 +67,10 @@ impl Options {
         let text = |value: Option<String>| value.map(OsString::from);
         let list = |values: Vec<String>| (!values.is_empty()).then(|| values.join(",").into());
         let switch = |on: bool| on.then(|| "1".into());
+        ensure!(
+            self.pcap.as_deref() != Some("-".as_ref()),
+            "--pcap -: standard output is the program's; name a file or a named pipe"
+        );
         // The program may change directory before it opens the device.
         let pcap = self.pcap.map(path::absolute).transpose().context("--pcap")?;
         let variables = [

@@ -10,6 +10,7 @@ use anyhow::Result;
 use clap::ValueHint;
 
 use crate::options::Options;
+use crate::output::complain;
 use crate::{environment, program};
 
 #[derive(clap::Args)]
@@ -22,16 +23,32 @@ pub struct Args {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot run {}", program.display())]
+#[error("cannot run {program:?}: {cause}{}", self.hint())]
 pub struct NotStarted {
     program: OsString,
-    source: io::Error,
+    cause: io::Error,
 }
 
 impl NotStarted {
     /// As shells and `env` report it.
     pub fn exit_code(&self) -> ExitCode {
-        ExitCode::from(if self.source.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+        ExitCode::from(if self.is_missing() { 127 } else { 126 })
+    }
+
+    fn is_missing(&self) -> bool {
+        self.cause.kind() == io::ErrorKind::NotFound
+    }
+
+    /// For a word that was probably not meant as a program's name.
+    fn hint(&self) -> &'static str {
+        match self.program.as_encoded_bytes() {
+            _ if !self.is_missing() => "",
+            name if name.contains(&b' ') => "; give the program and its arguments as separate words, or use `sh -c`",
+            name if name.contains(&b'=') => {
+                "; join an option's values with commas and no spaces, and set variables before `softverbs`"
+            }
+            _ => "",
+        }
     }
 }
 
@@ -40,7 +57,7 @@ pub fn run(args: Args) -> Result<()> {
     let (program, arguments) = args.command.split_first().expect("clap requires a program");
     // It may be a launcher, whose children do get the device, so it still runs.
     if let Some(obstacle) = program::obstacle(program) {
-        eprintln!("softverbs: {} cannot see the device: {obstacle}", program.display());
+        complain(format_args!("{} cannot see the device: {obstacle}", program.display()));
     }
     let mut command = Command::new(program);
     command.args(arguments).envs(variables);
@@ -51,7 +68,7 @@ pub fn run(args: Args) -> Result<()> {
             Ok(())
         })
     };
-    Err(NotStarted { source: command.exec(), program: program.clone() }.into())
+    Err(NotStarted { cause: command.exec(), program: program.clone() }.into())
 }
 
 /// Rust ignores SIGPIPE before `main` and resets it before `exec`, losing what our parent chose for the program.

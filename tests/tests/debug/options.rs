@@ -12,7 +12,7 @@ fn a_qp_is_reached_only_from_its_own_fabric() {
     for (options, status) in [("--fabric a", SUCCESS), ("--fabric b", RETRY_EXC_ERR), ("", RETRY_EXC_ERR)] {
         let mut server = Puppet::start(&bed.server, "--fabric a").with_qp("");
         let mut client = Puppet::start(&bed.client, options).with_qp("");
-        client.connect(&server, IMPATIENT);
+        client.connect(&server, if status == SUCCESS { "" } else { IMPATIENT });
         server.connect(&client, "");
         client.complete(&format!("write {}", server.region), &[status]);
         if status != SUCCESS {
@@ -78,6 +78,8 @@ fn a_mistyped_option_gets_the_accepted_forms_and_the_program_does_not_start() {
         ("--fail reg_mr@1=NOMEM", &["\"NOMEM\"", "ENOMEM"]),
         ("--limit max_wr=1", &["max_qp_wr"]),
         ("--link tcp", &["auto, udp"]),
+        ("--netdev absent0", &["absent0", "veth0"]),
+        ("--pcap -", &["named pipe"]),
         ("--caps lax", &["strict, clamp"]),
         ("--fabric a --link udp", &["--fabric", "--link udp"]),
     ] {

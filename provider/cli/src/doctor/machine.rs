@@ -16,8 +16,8 @@ use super::Verdict::{self, Failure, Good, Warning};
 use super::probe::LIBIBVERBS;
 use crate::cache::{self, Cache};
 
-/// It brought UDP_GRO, without which the sockets cannot be set up.
-const KERNEL_FOR_UDP: (u32, u32) = (5, 0);
+/// It brought close_range. Some distributions' older kernels have that too, so only the trial can fail a machine.
+const KERNEL_FOR_SERVICE: (u32, u32) = (5, 9);
 /// It brought MADV_POPULATE_WRITE.
 const KERNEL_FOR_REGISTRATION: (u32, u32) = (5, 14);
 const OLDEST_RDMA_CORE: u32 = 37;
@@ -29,11 +29,11 @@ const ENOUGH_BUFFER: usize = 4 << 20;
 pub fn kernel(release: &str) -> Verdict {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok());
     match numbers.next().zip(numbers.next()) {
-        Some(version) if version < KERNEL_FOR_UDP => {
-            Warning(format!("Linux {release} lacks UDP_GRO, which --netdev and --link udp need; use 5.14 or later"))
+        Some(version) if version < KERNEL_FOR_SERVICE => {
+            Warning(format!("Linux {release} may lack close_range, which starts the host service; use 5.9 or later"))
         }
         Some(version) if version < KERNEL_FOR_REGISTRATION => Warning(format!(
-            "Linux {release} lacks MADV_POPULATE_WRITE, with which ibv_reg_mr checks a range; use 5.14 or later"
+            "Linux {release} lacks MADV_POPULATE_WRITE of 5.14, so ibv_reg_mr accepts a bad range, which fails when used"
         )),
         _ => Good(format!("Linux {release}")),
     }
@@ -178,8 +178,8 @@ mod tests {
 
     #[test]
     fn old_kernels_are_told_what_they_lack() {
-        assert!(matches!(kernel("4.18.0-553.el8_10.x86_64"), Warning(text) if text.contains("UDP_GRO")));
-        assert!(matches!(kernel("5.4.0-150-generic"), Warning(text) if text.contains("ibv_reg_mr")));
+        assert!(matches!(kernel("4.18.0-553.el8_10.x86_64"), Warning(text) if text.contains("close_range")));
+        assert!(matches!(kernel("5.10.0-28-amd64"), Warning(text) if text.contains("ibv_reg_mr")));
         for release in ["5.14.0-427.el9", "6.1", "5.15.153.1-microsoft-standard-WSL2", "10.0-rc1"] {
             assert!(matches!(kernel(release), Good(_)), "{release}");
         }

@@ -39,8 +39,8 @@ pub fn run(args: Args) -> Result<()> {
         let text = match (args.json, args.watch) {
             (true, true) => serde_json::to_string(&snapshot)? + "\n",
             (true, false) => serde_json::to_string_pretty(&snapshot)? + "\n",
-            (false, true) => as_frame(&table::render(&snapshot)),
-            (false, false) => table::render(&snapshot),
+            (false, true) => as_frame(&table::render(&snapshot, &args.selection)),
+            (false, false) => table::render(&snapshot, &args.selection),
         };
         io::stdout().write_all(text.as_bytes())?;
         io::stdout().flush()?;

@@ -1,7 +1,7 @@
 //! A snapshot for people to read.
 
 use super::snapshot::{Device, Process, Qp, Snapshot};
-use crate::selection;
+use crate::selection::{self, Selection};
 
 const HEADINGS: [&str; 12] =
     ["QPN", "TYPE", "STATE", "PEER", "SENDS", "RECVS", "TX", "RX", "TX PKTS", "RX PKTS", "RESENT", "DROPPED"];
@@ -9,10 +9,12 @@ const HEADINGS: [&str; 12] =
 const TEXT_COLUMNS: usize = 4;
 const LINE_WIDTH: usize = 100;
 
-pub fn render(snapshot: &Snapshot) -> String {
+pub fn render(snapshot: &Snapshot, selection: &Selection) -> String {
     let mut sections: Vec<_> = snapshot.processes.iter().map(process).collect();
     if sections.is_empty() {
-        sections.push("No process has the device open.\n".into());
+        let among = if selection.pid.is_empty() { "" } else { " that --pid names" };
+        let place = selection.fabric().map_or(String::new(), |name| format!(" in fabric {name:?}"));
+        sections.push(format!("No process{among} has the device open{place}.\n"));
     } else if let Some(service) = &snapshot.service {
         let counters = serde_json::to_value(&service.counters).expect("plain data");
         let counters = counters.as_object().into_iter().flatten().filter(|(_, value)| **value != 0);
