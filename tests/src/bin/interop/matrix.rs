@@ -2,9 +2,10 @@
 
 use softverbs_tests::driver::{self, QpType};
 
-use crate::row::{Path, Programs, Ready, Row, Work};
+use crate::row::{Loss, Path, Programs, Ready, Row, Work};
 
 const LARGE: &str = "size=16777216";
+const READ_PACKETS: u32 = 50;
 /// Where ibverbs-utils and perftest exchange addresses.
 const TCP: Ready = Ready::TcpPort(18515);
 
@@ -20,8 +21,15 @@ pub fn rows(paths: &[Path]) -> Vec<Row> {
     rows.push(driven("flush", driver::flushes()));
     rows.push(driven("PSN wrap", driver::psn_wrap()));
     rows.extend(driver::errors().into_iter().map(|(name, cases)| driven(&format!("error: {name}"), cases)));
-    for (loss, packets) in [(1, 500), (5, 100)] {
-        rows.push(Row { loss, ..driven(&format!("{loss}% loss"), driver::streams(packets)) });
+    for (percent, packets) in [(1, 500), (5, 100)] {
+        let lossy = |name: &str, cases, inside_reads_of| Row {
+            loss: Some(Loss { percent, inside_reads_of }),
+            ..driven(&format!("{percent}% loss{name}"), cases)
+        };
+        rows.push(lossy("", driver::streams(packets), None));
+        let reads =
+            format!("op=read,timeout=15,mtu=1024,size={},count={}", READ_PACKETS * 1024, packets / READ_PACKETS);
+        rows.push(lossy(" inside READ responses", vec![reads], Some(READ_PACKETS)));
     }
     for &path in paths {
         let stock = if path.is_ipv4() || paths.len() == 1 { [everywhere(), further()].concat() } else { everywhere() };

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
-use softverbs_tests::{DEVICE, Finished, Host, Running, driver};
+use softverbs_tests::{DEVICE, Finished, Host, Running, driver, workload};
 
 use crate::Bench;
 use crate::remote::{Job, quote};
@@ -95,8 +95,26 @@ pub struct Row {
     pub path: Path,
     pub work: Work,
     pub gso: bool,
-    /// The percentage of packets that the local side loses, in both directions.
-    pub loss: u32,
+    pub loss: Option<Loss>,
+}
+
+/// Packets that the local side loses, in both directions.
+#[derive(Clone, Copy)]
+pub struct Loss {
+    pub percent: u32,
+    /// For a row of nothing but READs of this many packets: a response must lose one that is neither first nor last.
+    pub inside_reads_of: Option<u32>,
+}
+
+impl Loss {
+    fn assert_happened(self, local: &Finished) {
+        assert!(local.counters()["injected_faults"] > 0, "no packet was lost");
+        if let Some(packets) = self.inside_reads_of {
+            let responses = local.stderr.lines().filter(|line| line.contains("response=true"));
+            let mut places = responses.map(|line| workload::figure(line, "place") as u32 % packets);
+            assert!(places.any(|place| (1..packets - 1).contains(&place)), "no loss fell inside a READ response");
+        }
+    }
 }
 
 pub struct Pass {
@@ -132,7 +150,7 @@ impl Results {
 
 impl Row {
     pub fn new(name: impl Into<String>, path: Path, work: Work) -> Self {
-        Self { name: name.into(), path, work, gso: true, loss: 0 }
+        Self { name: name.into(), path, work, gso: true, loss: None }
     }
 
     /// Panics if it fails.
@@ -173,8 +191,8 @@ impl Row {
             results.collect(target, true);
         }
         assert!(results.output.contains(programs.evidence), "nobody printed `{}`", programs.evidence);
-        if let (Some(local), true) = (&results.local, self.loss > 0) {
-            assert!(local.counters()["injected_faults"] > 0, "no packet was lost");
+        if let (Some(local), Some(loss)) = (&results.local, self.loss) {
+            loss.assert_happened(local);
         }
         results.output
     }
@@ -184,8 +202,8 @@ impl Row {
         if !self.gso {
             program = program.env("SOFTVERBS_GSO", "off");
         }
-        if self.loss > 0 {
-            program = program.options(&format!("--fault loss={}% --seed 1", self.loss));
+        if let Some(Loss { percent, .. }) = self.loss {
+            program = program.options(&format!("--fault loss={percent}% --seed 1")).log("faults=debug");
         }
         let mut running = program.spawn();
         match ready {
