@@ -4,25 +4,6 @@ use std::path::Path;
 
 use crate::{DEVICE, Finished, Host, Program, Testbed};
 
-/// Defines a module of two tests, which call `fn NAME(&Testbed)` on one host with no options and between two hosts.
-/// It is for programs that ignore loopback, to which [`Layout::LocalUdp`](crate::Layout::LocalUdp) is of no use.
-#[macro_export]
-macro_rules! on_one_host_and_two {
-    ($($test:ident),+ $(,)?) => {$(
-        mod $test {
-            #[test]
-            fn one_host() {
-                super::$test(&$crate::Testbed::new($crate::Layout::Ring));
-            }
-
-            #[test]
-            fn two_hosts() {
-                super::$test(&$crate::Testbed::new($crate::Layout::Veth));
-            }
-        }
-    )+};
-}
-
 /// These programs can fall back to TCP or shared memory and still succeed.
 #[track_caller]
 pub fn assert_carried(bed: &Testbed, program: &Finished, bytes: u64) {
@@ -31,12 +12,10 @@ pub fn assert_carried(bed: &Testbed, program: &Finished, bytes: u64) {
     assert_eq!(program.explanations(), [""; 0], "{}", program.title);
 }
 
-/// Runs a command as a server on a TCP port and, with the server's address added, as its client.
+/// [`Testbed::pair`] for a server that must have used the device. Returns the client.
 pub fn pair(bed: &Testbed, port: u16, command: impl Fn(&Host) -> Program) -> Finished {
-    let mut server = command(&bed.server).spawn();
-    server.await_tcp_port(port);
-    let client = command(&bed.client).arg(bed.server.address()).succeed();
-    assert_carried(bed, &server.succeed(), 1);
+    let [client, server] = bed.pair(port, command);
+    assert_carried(bed, &server, 1);
     client
 }
 

@@ -76,6 +76,11 @@ impl Program {
         self
     }
 
+    /// Has the device log `filter` as well as what the harness needs.
+    pub fn log(self, filter: &str) -> Self {
+        self.env("SOFTVERBS_LOG", format!("{LOG},{filter}"))
+    }
+
     /// How long it may live.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
@@ -150,6 +155,13 @@ impl Running {
         kill_process(Pid::from_child(&self.child), signal).expect("an unreaped child can be signalled");
     }
 
+    /// Stops it, and waits until all its threads have stopped, which the signal alone does not.
+    #[track_caller]
+    pub fn stop(&mut self) {
+        self.signal(Signal::STOP);
+        self.await_until("it to stop", |running| running.is_in_state(WaitIdOptions::STOPPED));
+    }
+
     /// Writes to its standard input, which stays open until [`finish`](Self::finish).
     #[track_caller]
     pub fn write(&mut self, text: &str) {
@@ -164,7 +176,11 @@ impl Running {
 
     /// Leaves it unreaped, so that its process group's id cannot be reused before we drop it.
     pub fn has_ended(&self) -> bool {
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        self.is_in_state(WaitIdOptions::EXITED)
+    }
+
+    fn is_in_state(&self, state: WaitIdOptions) -> bool {
+        let options = state | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         waitid(WaitId::Pid(Pid::from_child(&self.child)), options).expect("it is our child").is_some()
     }
 

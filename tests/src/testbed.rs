@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::host::Host;
 use crate::namespace::Namespace;
-use crate::program::Finished;
+use crate::program::{Finished, Program};
 use crate::scratch::Scratch;
 
 /// Every host's one interface besides loopback.
@@ -24,27 +24,51 @@ pub enum Layout {
     Veth,
 }
 
-/// Defines a module of three tests, which call `fn NAME(Layout)` with each layout.
+/// For each `fn TEST`, defines a module with one test for each `NAME = ARGUMENT`, which calls it with that argument.
+#[macro_export]
+macro_rules! test_with {
+    ($arguments:tt for $($test:ident),+ $(,)?) => {
+        $($crate::test_with!($test: $arguments);)+
+    };
+    ($test:ident: [$($name:ident = $argument:expr),+]) => {
+        mod $test {$(
+            #[test]
+            fn $name() {
+                super::$test($argument);
+            }
+        )+}
+    };
+}
+
+/// Tests each `fn TEST(Layout)` with every layout.
 #[macro_export]
 macro_rules! on_every_layout {
-    ($($test:ident),+ $(,)?) => {$(
-        mod $test {
-            #[test]
-            fn ring() {
-                super::$test($crate::Layout::Ring);
-            }
+    ($($tests:tt)+) => {
+        $crate::test_with!(
+            [ring = $crate::Layout::Ring, local_udp = $crate::Layout::LocalUdp, veth = $crate::Layout::Veth]
+            for $($tests)+
+        );
+    };
+}
 
-            #[test]
-            fn local_udp() {
-                super::$test($crate::Layout::LocalUdp);
-            }
+/// Tests each `fn TEST(Layout)` with one layout for each link.
+#[macro_export]
+macro_rules! on_both_links {
+    ($($tests:tt)+) => {
+        $crate::test_with!([ring = $crate::Layout::Ring, udp = $crate::Layout::LocalUdp] for $($tests)+);
+    };
+}
 
-            #[test]
-            fn veth() {
-                super::$test($crate::Layout::Veth);
-            }
-        }
-    )+};
+/// Tests each `fn TEST(&Testbed)` on one host with no options and between two hosts. It is for programs that ignore
+/// loopback, to which [`Layout::LocalUdp`] is of no use.
+#[macro_export]
+macro_rules! on_one_host_and_two {
+    ($($tests:tt)+) => {
+        $crate::test_with!(
+            [one_host = &$crate::Testbed::new($crate::Layout::Ring), two_hosts = &$crate::Testbed::new($crate::Layout::Veth)]
+            for $($tests)+
+        );
+    };
 }
 
 /// A network of its own, with no route out and its own host services.
@@ -89,6 +113,15 @@ impl Testbed {
             server.link_options = vec!["--link".into(), "udp".into()];
         }
         Self { layout, client: Host { name: "client", ..server.clone() }, server }
+    }
+
+    /// Runs a command as a server on a TCP port and, with the server's address added, as its client. Both must succeed.
+    /// Returns the client and the server.
+    #[track_caller]
+    pub fn pair(&self, port: u16, command: impl Fn(&Host) -> Program) -> [Finished; 2] {
+        let mut server = command(&self.server).spawn();
+        server.await_tcp_port(port);
+        [command(&self.client).arg(self.server.address()).succeed(), server.succeed()]
     }
 
     /// Checks that a program sent packets through the device, all of them on this testbed's link.

@@ -87,14 +87,12 @@ fn fio(bed: &Testbed) {
         let server = server.succeed();
         assert!(server.stdout.contains("err= 0") && client.stdout.contains("err= 0"), "{verb}");
         assert_eq!(server.explanations(), [""; 0], "{verb}");
-        // A forked job leaves by `_exit` with the device open, and so prints no counters.
-        if threads.is_empty() {
-            assert_eq!(client.explanations(), [""; 0]);
-            continue;
+        // A threaded job frees its CQ and PD before their users, which is refused and goes unexplained.
+        assert_eq!(client.explanations(), [""; 0], "{verb}");
+        // A forked one leaves by `_exit` with the device open, and so prints no counters.
+        if !threads.is_empty() {
+            bed.assert_link_used(&client);
+            assert!(client.counters()[if verb == "read" { "received_bytes" } else { "sent_bytes" }] >= 16 << 20);
         }
-        bed.assert_link_used(&client);
-        assert!(client.counters()[if verb == "read" { "received_bytes" } else { "sent_bytes" }] >= 16 << 20);
-        // A threaded one frees its CQ and PD before their users, which any device refuses.
-        assert!(client.explanations().iter().all(|line| line.contains("is still used by")), "{verb}");
     }
 }

@@ -14,12 +14,9 @@ on_every_layout!(
     the_example_runs,
 );
 
-/// Runs a command as a server and, with the server's address added, as its client.
+/// Returns the client.
 fn pair(bed: &Testbed, command: &str) -> Finished {
-    let mut server = bed.server.run(command).spawn();
-    server.await_tcp_port(PORT);
-    let client = bed.client.run(command).arg(bed.server.address()).succeed();
-    let server = server.succeed();
+    let [client, server] = bed.pair(PORT, |host| host.run(command));
     bed.assert_link_used(&client);
     assert!(server.counters()["received_packets"] > 0, "{command}");
     for end in [&server, &client] {
@@ -32,12 +29,14 @@ fn pair(bed: &Testbed, command: &str) -> Finished {
 
 /// The sizes in perftest's table of results, each of which must have a count and a positive figure after it.
 fn measured_sizes(bed: &Testbed, command: &str) -> Vec<u32> {
-    let output = pair(bed, &format!("{command} -F")).stdout;
+    let client = pair(bed, &format!("{command} -F"));
+    // perftest times the CPU's clock, gives up if it is preempted at a bad moment, and then reports rates of zero.
+    let has_no_clock = client.stderr.contains("Correlation coefficient");
     let row = |line: &str| {
         let figures: Vec<f64> = line.split_whitespace().map(str::parse).collect::<Result<_, _>>().ok()?;
-        (figures.len() >= 5 && figures[1] > 0.0 && figures[4] > 0.0).then(|| figures[0] as u32)
+        (figures.len() >= 5 && figures[1] > 0.0 && (figures[4] > 0.0 || has_no_clock)).then(|| figures[0] as u32)
     };
-    output.lines().filter_map(row).collect()
+    client.stdout.lines().filter_map(row).collect()
 }
 
 fn the_device_is_listed_and_described(layout: Layout) {

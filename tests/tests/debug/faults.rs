@@ -11,7 +11,7 @@ use crate::{assert_mentions, assert_says, on_both_links, stat};
 
 /// Sends 100 messages of 4 packets from a client with these options, and returns the client and the server.
 fn transfer(bed: &Testbed, options: &str, first_psn: u32) -> [Finished; 2] {
-    let program = Puppet::program(&bed.client).options(options).env("SOFTVERBS_LOG", "counters=info,faults=debug");
+    let program = Puppet::program(&bed.client).options(options).log("faults=debug");
     let mut client = Puppet::spawn(&bed.client, program).with_qp("");
     let mut server = Puppet::start(&bed.server, "").with_qp("");
     client.connect(&server, &format!("sq_psn={first_psn} timeout=16"));

@@ -11,23 +11,7 @@ mod puppet;
 mod stat;
 mod tutorial;
 
-/// Like `on_every_layout`, with one layout for each link.
-#[macro_export]
-macro_rules! on_both_links {
-    ($($test:ident),+ $(,)?) => {$(
-        mod $test {
-            #[test]
-            fn ring() {
-                super::$test(softverbs_tests::Layout::Ring);
-            }
-
-            #[test]
-            fn udp() {
-                super::$test(softverbs_tests::Layout::LocalUdp);
-            }
-        }
-    )+};
-}
+use softverbs_tests::on_both_links;
 
 #[track_caller]
 fn assert_mentions(text: &str, parts: &[&str]) {

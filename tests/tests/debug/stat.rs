@@ -1,7 +1,7 @@
 //! `softverbs stat`.
 
 use serde_json::{Value, json};
-use softverbs_tests::{Host, Layout, Signal, Testbed};
+use softverbs_tests::{Host, Layout, Testbed};
 
 use crate::puppet::Puppet;
 use crate::puppet::status::*;
@@ -32,6 +32,8 @@ fn number(qpn: &str) -> u32 {
 fn an_idle_host_has_nothing_to_show() {
     let bed = Testbed::new(Layout::Ring);
     assert_eq!(bed.client.softverbs("stat").succeed().stdout, "No process has the device open.\n");
+    let narrowed = bed.client.softverbs("stat --pid 7").env("SOFTVERBS_FABRIC", "job").succeed().stdout;
+    assert_eq!(narrowed, "No process that --pid names has the device open in fabric \"job\".\n");
     assert_eq!(snapshot(&bed.client, ""), json!({ "service": null, "processes": [] }));
 }
 
@@ -84,11 +86,11 @@ fn watch_follows_the_rates(layout: Layout) {
 #[test]
 fn a_stopped_process_is_shown_as_such_and_fabrics_narrow_the_view() {
     let bed = Testbed::new(Layout::Ring);
-    let [stopped, other] = ["", "--fabric job"].map(|options| Puppet::start(&bed.client, options));
+    let [mut stopped, other] = ["", "--fabric job"].map(|options| Puppet::start(&bed.client, options));
     let of_job = snapshot(&bed.client, "--fabric job")["processes"].take();
     assert_eq!(json!([of_job[0]["pid"], of_job[0]["fabric"], of_job[1]]), json!([other.program.pid(), "job", null]));
 
-    stopped.program.signal(Signal::STOP);
+    stopped.program.stop();
     let table = bed.client.softverbs("stat").succeed().stdout;
     let silent = format!("pid {} (puppet): this host only, not responding", stopped.program.pid());
     assert_mentions(&table, &[&silent, "in fabric \"job\": this host only, port ACTIVE"]);
