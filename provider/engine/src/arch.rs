@@ -17,6 +17,9 @@ pub const IMPORT_RELOCATIONS: [u32; 2] = [1025, 1026];
 unsafe extern "C" {
     /// `len` must not be 0. `wide` must come from [`has_wide_vectors`].
     pub fn softverbs_guarded_copy(to: *mut u8, from: *const u8, len: usize, wide: bool) -> bool;
+    /// Copies past the cache. `to` and `len` must be multiples of 64, and `len` not 0. Other processors see the bytes
+    /// in no order until [`finish_streaming`].
+    pub fn softverbs_guarded_stream(to: *mut u8, from: *const u8, len: usize) -> bool;
     pub fn softverbs_guarded_fetch_add(word: *mut u64, addend: u64, original: &mut u64) -> bool;
     pub fn softverbs_guarded_compare_swap(word: *mut u64, swap: u64, original: &mut u64, compare: u64) -> bool;
     pub fn softverbs_guarded_start();
@@ -101,6 +104,20 @@ global_asm!(
     "8:  movzx eax, word ptr [rsi + rdx - 2]",
     "    mov [rdi + rdx - 2], ax",
     "    jmp 5b",
+    symbol!("stream"),
+    "23: movups xmm0, [rsi]",
+    "    movups xmm1, [rsi + 16]",
+    "    movups xmm2, [rsi + 32]",
+    "    movups xmm3, [rsi + 48]",
+    "    movntps [rdi], xmm0",
+    "    movntps [rdi + 16], xmm1",
+    "    movntps [rdi + 32], xmm2",
+    "    movntps [rdi + 48], xmm3",
+    "    add rsi, 64",
+    "    add rdi, 64",
+    "    sub rdx, 64",
+    "    jnz 23b",
+    "    jmp 5b",
     symbol!("fetch_add"),
     "    lock xadd [rdi], rsi",
     "    mov [rdx], rsi",
@@ -121,6 +138,12 @@ pub fn has_wide_vectors() -> bool {
 }
 
 #[cfg(target_arch = "x86_64")]
+pub fn finish_streaming() {
+    // SAFETY: every x86-64 processor has SSE.
+    unsafe { std::arch::x86_64::_mm_sfence() }
+}
+
+#[cfg(target_arch = "x86_64")]
 pub fn program_counter(context: &mut libc::ucontext_t) -> &mut i64 {
     &mut context.uc_mcontext.gregs[libc::REG_RIP as usize]
 }
@@ -131,6 +154,7 @@ global_asm!(
     ".p2align 6",
     symbol!("start"),
     symbol!("copy"),
+    symbol!("stream"),
     "    cmp x2, #8",
     "    b.lo 6f",
     "    sub x2, x2, #8",
@@ -192,6 +216,10 @@ global_asm!(
 pub fn has_wide_vectors() -> bool {
     false
 }
+
+/// Streaming is an ordinary copy here.
+#[cfg(target_arch = "aarch64")]
+pub fn finish_streaming() {}
 
 #[cfg(target_arch = "aarch64")]
 pub fn program_counter(context: &mut libc::ucontext_t) -> &mut u64 {

@@ -97,10 +97,6 @@ impl Taps {
         Ok(is_needed.then(|| Box::new(Taps { capture, faults, delay, delayed: VecDeque::new(), has_news: false })))
     }
 
-    pub fn has_faults(&self) -> bool {
-        self.faults.is_some()
-    }
-
     pub fn room(&self) -> Result<(), Gate> {
         if self.delayed.len() < MOST_DELAYED { Ok(()) } else { Err(Gate::Retry) }
     }

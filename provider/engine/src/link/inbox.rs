@@ -12,7 +12,7 @@ use softverbs_transport::qp::Arrival;
 use softverbs_wire::{Gid, Header, Malformed, Packet, icrc};
 
 use super::neighbours::Bell;
-use super::ring::{Broken, Reader};
+use super::ring::{Broken, Impairment, Reader};
 use super::{Poller, Source};
 use crate::Settings;
 use crate::device::Core;
@@ -83,7 +83,7 @@ impl Inbox {
     }
 
     pub fn add_ring(&mut self, file: OwnedFd, bell: OwnedFd) -> Result<(), Errno> {
-        let reader = Reader::open(file.as_fd(), self.settings.faults.is_some())?;
+        let reader = Reader::open(file.as_fd(), Impairment::of(self.settings.faults))?;
         self.next_serial = self.next_serial.wrapping_add(1);
         let serial = self.next_serial;
         self.poller.watch(&bell, Source::Inbound(serial))?;
@@ -229,9 +229,7 @@ impl Socket {
         while let Some((train, first)) = self.train.take().or_else(|| Some((self.next_train(core)?, 0))) {
             let envelope = &train.envelope;
             let is_admitted = self.admits(&train, port, settings);
-            // An empty datagram is a packet too short, and counted as that.
-            for index in first..train.len.div_ceil(train.segment_len).max(1) {
-                let datagram = &self.buffer[index * train.segment_len..train.len.min((index + 1) * train.segment_len)];
+            for (index, datagram) in train.datagrams(&self.buffer).enumerate().skip(first) {
                 let checked = icrc::verify(envelope, index as u16, datagram);
                 match checked.and_then(|(bytes, ip_id)| Ok((Packet::parse(bytes)?, ip_id))) {
                     _ if !is_admitted => core.observer.counters.add(Counter::WrongInterface, 1),

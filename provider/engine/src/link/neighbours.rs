@@ -10,8 +10,10 @@ use softverbs_host::client::{Client, Introduction};
 use softverbs_host::{Block, LinkChoice};
 use softverbs_transport::Time;
 
-use super::ring::Writer;
+use super::ring::{Impairment, Writer};
+use super::store_trial::StoreTrial;
 use super::{Poller, Route, Source, Unreachable};
+use crate::memory::guarded::Stores;
 use crate::{Error, Result, Settings, clock};
 
 /// The first few peers get rings that keep two cores busy. The rest are small, so that 64 processes talking
@@ -44,6 +46,7 @@ impl Bell {
 pub struct Outbound {
     pub writer: Writer,
     bell: Bell,
+    trial: StoreTrial,
     /// Written since the bell was last considered.
     is_dirty: bool,
     /// The reader's position when the ring was found full, and when that was.
@@ -51,6 +54,11 @@ pub struct Outbound {
 }
 
 impl Outbound {
+    #[inline(always)]
+    pub fn stores(&mut self) -> Stores {
+        self.trial.choose(self.writer.position(), clock::now)
+    }
+
     /// For a full ring.
     #[cold]
     pub fn has_stalled(&mut self) -> bool {
@@ -129,7 +137,7 @@ impl Neighbours {
         }
         let failed = Error::system("make a ring to another process");
         let size = if self.rings < LARGE_RINGS { LARGE_RING_SIZE } else { SMALL_RING_SIZE };
-        let (writer, file) = Writer::create(size, self.settings.faults.is_some()).map_err(failed)?;
+        let (writer, file) = Writer::create(size, Impairment::of(self.settings.faults)).map_err(failed)?;
         let (ours, theirs) =
             net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None).map_err(failed)?;
         if !is_own {
@@ -145,7 +153,8 @@ impl Neighbours {
             self.poller.kick();
         }
         self.rings += 1;
-        Ok(Some(Neighbour::Ring(Box::new(Outbound { writer, bell: Bell(ours), is_dirty: false, full_since: None }))))
+        let (bell, trial) = (Bell(ours), StoreTrial::default());
+        Ok(Some(Neighbour::Ring(Box::new(Outbound { writer, bell, trial, is_dirty: false, full_since: None }))))
     }
 
     /// Drops what may be out of date about a block, since its owner may be new.
@@ -164,21 +173,27 @@ impl Neighbours {
     }
 
     #[inline(always)]
-    pub fn commit(&mut self, block: Block, corrupted: bool) {
+    pub fn commit(&mut self, block: Block, corrupted: bool, stores: Stores) {
         if let Neighbour::Ring(outbound) = &mut self.by_block[block.index()] {
-            outbound.writer.commit(corrupted);
+            outbound.writer.commit(corrupted, stores);
             if !std::mem::replace(&mut outbound.is_dirty, true) {
                 self.dirty.push(block);
             }
         }
     }
 
+    /// Shows the readers all that has been committed, and returns whether there was anything.
     #[inline]
-    pub fn has_written(&self) -> bool {
+    pub fn release(&mut self) -> bool {
+        for block in &self.dirty {
+            if let Neighbour::Ring(outbound) = &mut self.by_block[block.index()] {
+                outbound.writer.release();
+            }
+        }
         !self.dirty.is_empty()
     }
 
-    /// Needs a full fence after the last commit.
+    /// Needs a full fence after [`Neighbours::release`].
     #[inline]
     pub fn wake_readers(&mut self) {
         while let Some(block) = self.dirty.pop() {

@@ -6,15 +6,14 @@ use softverbs_wire::{Packet, Service};
 use super::{Gate, Outlets, Route, Unreachable};
 use crate::diagnosis::Observer;
 use crate::diagnosis::counters::{Counter, QpCounters};
-use crate::diagnosis::taps::Stream;
+use crate::diagnosis::taps::{Passage, Stream};
+use crate::memory::guarded::Stores;
 
 /// Why the QP's turn ended before its work did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
     Quota,
     At(Gate),
-    /// Its ACK waits for an answer to travel with.
-    Held,
 }
 
 pub struct Outbox<'a> {
@@ -22,14 +21,23 @@ pub struct Outbox<'a> {
     observer: &'a mut Observer,
     counters: &'a mut QpCounters,
     stream: Stream,
-    /// Fixed for a connected QP, and found for each datagram.
-    pub route: Route,
+    /// Fixed for a connected QP. For a datagram QP, that of its last packet.
+    pub route: Option<Route>,
+    /// How the QP is to fill its packets.
+    pub stores: Stores,
     /// The data packets that it may still send.
     pub quota: u32,
     pub stop: Option<Stop>,
     reserved: (usize, Traffic),
-    /// Set while the packet is in the scratch buffer, on its way through the taps or to no single link.
-    detour: Option<Destination>,
+    detour: Option<Detour>,
+}
+
+/// A packet that has to pass the taps, or goes to no single link.
+#[derive(Clone, Copy)]
+struct Detour {
+    to: Destination,
+    /// Otherwise it is in the scratch buffer.
+    is_in_link: bool,
 }
 
 impl<'a> Outbox<'a> {
@@ -39,18 +47,22 @@ impl<'a> Outbox<'a> {
         observer: &'a mut Observer,
         counters: &'a mut QpCounters,
         stream: Stream,
-        route: Route,
+        route: Option<Route>,
         quota: u32,
     ) -> Outbox<'a> {
-        let reserved = (0, Traffic::Request);
-        Outbox { outlets, observer, counters, stream, route, quota, stop: None, reserved, detour: None }
+        let (stores, reserved) = (outlets.stores(route), (0, Traffic::Request));
+        Outbox { outlets, observer, counters, stream, route, stores, quota, stop: None, reserved, detour: None }
     }
 
     #[cold]
-    fn reserve_detour(&mut self, to: &Destination, len: usize, room: Result<(), Gate>) -> Option<&mut [u8]> {
-        let is_reliable = self.stream.service == Service::Rc;
+    fn reserve_detour(&mut self, route: Route, to: &Destination, room: Result<(), Gate>) -> Option<&mut [u8]> {
+        let (len, is_reliable) = (self.reserved.0, self.stream.service == Service::Rc);
         let room = room.and(self.observer.taps.as_ref().map_or(Ok(()), |taps| taps.room()));
-        match (room, self.route) {
+        match (room, route) {
+            (Ok(()), Route::Ring(_) | Route::Udp) => {
+                self.detour = Some(Detour { to: *to, is_in_link: true });
+                return self.outlets.reserve(route, to, len);
+            }
             (Err(gate), _) if is_reliable || !self.outlets.has_stalled(gate) => {
                 self.stop = Some(Stop::At(gate));
                 return None;
@@ -62,21 +74,30 @@ impl<'a> Outbox<'a> {
             }
             _ => {}
         }
-        self.detour = Some(*to);
+        self.detour = Some(Detour { to: *to, is_in_link: false });
         self.outlets.scratch.resize(Packet::MAX_LEN, 0);
         Some(&mut self.outlets.scratch[..len])
     }
 
     #[cold]
-    fn commit_detour(&mut self, to: &Destination) {
-        let scratch = std::mem::take(&mut self.outlets.scratch);
-        let packet = &scratch[..self.reserved.0];
-        let passage = match &mut self.observer.taps {
-            Some(taps) => taps.outbound(self.stream, to, packet, &mut self.observer.counters),
-            None => Default::default(),
+    fn commit_detour(&mut self, route: Route, Detour { to, is_in_link }: Detour) {
+        let mut scratch = std::mem::take(&mut self.outlets.scratch);
+        let len = self.reserved.0;
+        let in_link = if is_in_link { self.outlets.reserved(route) } else { None };
+        let packet = in_link.unwrap_or_else(|| &scratch[..len]);
+        let Passage { mut copies, corrupted } = match &mut self.observer.taps {
+            Some(taps) => taps.outbound(self.stream, &to, packet, &mut self.observer.counters),
+            None => Passage::default(),
         };
-        for _ in 0..passage.copies {
-            self.outlets.send(self.route, to, packet, passage.corrupted, self.observer);
+        if let Some(packet) = in_link.filter(|_| copies != 0) {
+            copies -= 1;
+            if copies != 0 {
+                packet.clone_into(&mut scratch);
+            }
+            self.outlets.commit(route, corrupted, self.stores, self.observer);
+        }
+        for _ in 0..copies {
+            self.outlets.send(route, &to, &scratch[..len], corrupted, self.observer);
         }
         self.outlets.scratch = scratch;
     }
@@ -90,23 +111,23 @@ impl Link for Outbox<'_> {
             self.stop = Some(Stop::Quota);
             return None;
         }
-        if self.stream.service == Service::Ud {
-            self.route = self.outlets.route(to);
-        }
+        let fixed = self.route.filter(|_| self.stream.service != Service::Ud);
+        let route = fixed.unwrap_or_else(|| *self.route.insert(self.outlets.route(to)));
         (self.reserved, self.detour) = ((len, traffic), None);
-        let room = self.outlets.make_room(self.route, to, len, is_control, self.observer);
-        if room.is_ok() && self.observer.taps.is_none() && matches!(self.route, Route::Ring(_) | Route::Udp) {
-            self.outlets.reserve(self.route, to, len)
+        let room = self.outlets.make_room(route, to, len, is_control, self.observer);
+        if room.is_ok() && self.observer.taps.is_none() && matches!(route, Route::Ring(_) | Route::Udp) {
+            self.outlets.reserve(route, to, len)
         } else {
-            self.reserve_detour(to, len, room)
+            self.reserve_detour(route, to, room)
         }
     }
 
     #[inline(always)]
     fn commit(&mut self) {
+        let Some(route) = self.route else { return };
         match self.detour {
-            None => self.outlets.commit(self.route, false, self.observer),
-            Some(to) => self.commit_detour(&to),
+            None => self.outlets.commit(route, false, self.stores, self.observer),
+            Some(detour) => self.commit_detour(route, detour),
         }
         let (len, traffic) = self.reserved;
         self.quota = self.quota.saturating_sub(1);

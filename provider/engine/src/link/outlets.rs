@@ -15,6 +15,7 @@ use super::trains::Trains;
 use crate::Settings;
 use crate::diagnosis::Observer;
 use crate::diagnosis::counters::Counter;
+use crate::memory::guarded::Stores;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -134,10 +135,27 @@ impl Outlets {
         }
     }
 
+    /// What [`Outlets::reserve`] last gave.
+    pub fn reserved(&mut self, route: Route) -> Option<&[u8]> {
+        match route {
+            Route::Ring(block) => Some(self.neighbours.ring(block)?.writer.reserved()),
+            _ => Some(self.trains.as_ref()?.reserved()),
+        }
+    }
+
+    /// How payloads should be stored on a route.
     #[inline(always)]
-    pub fn commit(&mut self, route: Route, corrupted: bool, observer: &mut Observer) {
+    pub fn stores(&mut self, route: Option<Route>) -> Stores {
+        match route {
+            Some(Route::Ring(block)) => self.neighbours.ring(block).map_or(Stores::Cached, |ring| ring.stores()),
+            _ => Stores::Cached,
+        }
+    }
+
+    #[inline(always)]
+    pub fn commit(&mut self, route: Route, corrupted: bool, stores: Stores, observer: &mut Observer) {
         if let Route::Ring(block) = route {
-            self.neighbours.commit(block, corrupted);
+            self.neighbours.commit(block, corrupted, stores);
             observer.counters.add(Counter::RingSentPackets, 1);
         } else if let Some(trains) = &mut self.trains {
             trains.commit(corrupted);
@@ -159,7 +177,7 @@ impl Outlets {
             }
             _ => {
                 self.reserve(route, to, packet.len()).into_iter().for_each(|space| space.copy_from_slice(packet));
-                self.commit(route, corrupted, observer);
+                self.commit(route, corrupted, Stores::Cached, observer);
             }
         }
     }

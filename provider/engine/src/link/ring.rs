@@ -16,13 +16,17 @@ use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use softverbs_wire::{Envelope, Gid, Packet};
 
+use crate::arch;
+use crate::memory::guarded::Stores;
+use crate::settings::FaultRates;
+
 const LINE: usize = 64;
 const STAMP_LEN: usize = 8;
 const ENVELOPE_LEN: usize = 40;
 pub const SIZES: std::ops::RangeInclusive<usize> = 64 * 1024..=4 * 1024 * 1024;
 /// Kept free for ACKs, so that data in one direction never holds up the answers to the other.
 const CONTROL_RESERVE: usize = 16 * 1024;
-/// The reader frees space this often, so that both ends work on a long message at once.
+/// Each end shows the other what it has done at least this often, so that both work on a long message at once.
 const PUBLISH_EVERY: u64 = 32 * 1024;
 
 const PACKET: u64 = 1;
@@ -39,9 +43,28 @@ struct Control {
     _apart: [u8; 120],
     reader_asleep: AtomicU32,
     writer_waiting: AtomicU32,
-    /// Set by an end that injects faults.
-    lossy: AtomicU32,
+    /// The greater [`Impairment`] of the two ends.
+    impairment: AtomicU32,
     _end: [u8; 116],
+}
+
+/// What `--fault` does to the packets of one end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Impairment {
+    None,
+    /// Those that arrive are on time.
+    Losses,
+    Delays,
+}
+
+impl Impairment {
+    pub fn of(faults: Option<FaultRates>) -> Impairment {
+        match faults {
+            None => Impairment::None,
+            Some(rates) if rates.delay.is_zero() && rates.reorder == 0.0 => Impairment::Losses,
+            Some(_) => Impairment::Delays,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -55,15 +78,13 @@ struct Mapping {
 unsafe impl Send for Mapping {}
 
 impl Mapping {
-    fn new(file: BorrowedFd, size: usize, lossy: bool) -> Result<Mapping, Errno> {
+    fn new(file: BorrowedFd, size: usize, impairment: Impairment) -> Result<Mapping, Errno> {
         let rights = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused address.
         let start = unsafe { mm::mmap(ptr::null_mut(), size, rights, MapFlags::SHARED, file, 0)? };
         let mapping =
             Mapping { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, capacity: size - size_of::<Control>() };
-        if lossy {
-            mapping.control().lossy.store(1, Ordering::Relaxed);
-        }
+        mapping.control().impairment.fetch_max(impairment as u32, Ordering::Relaxed);
         Ok(mapping)
     }
 
@@ -105,6 +126,11 @@ const fn record_len(len: usize) -> usize {
     (STAMP_LEN + len).next_multiple_of(LINE)
 }
 
+#[inline(always)]
+const fn stamp(kind: u64, len: usize) -> u64 {
+    kind << 32 | len as u64
+}
+
 /// A place in the ring.
 #[derive(Clone, Copy, Debug, Default)]
 struct Cursor {
@@ -129,19 +155,20 @@ pub struct Writer {
     consumed: u64,
     envelope: Envelope,
     reserved: usize,
+    /// The stamp of a streamed record, and its place. Waiting for streamed bytes is slow, so one wait serves that
+    /// record and those after it, which the reader cannot reach before it.
+    withheld: Option<(Cursor, u64)>,
 }
 
 impl Writer {
     /// Also returns the file for the reader. Its pages are allocated as they are first written.
-    pub fn create(size: usize, lossy: bool) -> Result<(Writer, OwnedFd), Errno> {
+    pub fn create(size: usize, impairment: Impairment) -> Result<(Writer, OwnedFd), Errno> {
         let file = fs::memfd_create("softverbs-ring", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, size as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let mapping = Mapping::new(file.as_fd(), size, lossy)?;
-        Ok((
-            Writer { mapping, cursor: Cursor::default(), consumed: 0, envelope: Envelope::default(), reserved: 0 },
-            file,
-        ))
+        let mapping = Mapping::new(file.as_fd(), size, impairment)?;
+        let (cursor, envelope) = Default::default();
+        Ok((Writer { mapping, cursor, consumed: 0, envelope, reserved: 0, withheld: None }, file))
     }
 
     /// Whether a packet fits, even if it takes a new envelope and a wrap.
@@ -179,9 +206,33 @@ impl Writer {
         self.space(len)
     }
 
+    /// What was last reserved.
+    pub fn reserved(&mut self) -> &[u8] {
+        self.space(self.reserved)
+    }
+
+    /// A packet that was filled by streaming may stay hidden until [`Writer::release`].
     #[inline(always)]
-    pub fn commit(&mut self, corrupted: bool) {
-        self.publish(if corrupted { CORRUPTED_PACKET } else { PACKET }, self.reserved, record_len(self.reserved));
+    pub fn commit(&mut self, corrupted: bool, stores: Stores) {
+        let stamp = stamp(if corrupted { CORRUPTED_PACKET } else { PACKET }, self.reserved);
+        let is_streamed = stores == Stores::Streaming && self.reserved >= Stores::STREAMED_FROM;
+        if is_streamed && self.withheld.is_none() {
+            self.withheld = Some((self.cursor, stamp));
+            self.append(0, record_len(self.reserved));
+        } else {
+            self.append(stamp, record_len(self.reserved));
+        }
+        if self.withheld.is_some_and(|(from, _)| self.cursor.position - from.position >= PUBLISH_EVERY) {
+            self.release();
+        }
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self) {
+        if let Some((at, stamp)) = self.withheld.take() {
+            arch::finish_streaming();
+            self.mapping.stamp(at.offset).store(stamp, Ordering::Release);
+        }
     }
 
     #[cold]
@@ -192,14 +243,14 @@ impl Writer {
         bytes[16..32].copy_from_slice(&envelope.destination.0);
         bytes[32..36].copy_from_slice(&envelope.flow_label.to_ne_bytes());
         bytes[36..].copy_from_slice(&[envelope.traffic_class, envelope.hop_limit, 0, 0]);
-        self.publish(ENVELOPE, ENVELOPE_LEN, record_len(ENVELOPE_LEN));
+        self.append(stamp(ENVELOPE, ENVELOPE_LEN), record_len(ENVELOPE_LEN));
     }
 
     #[inline(always)]
     fn space(&mut self, len: usize) -> &mut [u8] {
         let to_end = self.mapping.capacity - self.cursor.offset;
         if record_len(len) > to_end {
-            self.publish(WRAP, 0, to_end);
+            self.append(stamp(WRAP, 0), to_end);
         }
         self.reserved = len;
         // SAFETY: the bytes are in the mapping and only ever written here, so a reader that scribbles on them
@@ -208,10 +259,10 @@ impl Writer {
     }
 
     #[inline(always)]
-    fn publish(&mut self, kind: u64, len: usize, bytes: usize) {
+    fn append(&mut self, stamp: u64, bytes: usize) {
         let next = self.cursor.after(bytes, self.mapping.capacity);
         self.mapping.stamp(next.offset).store(0, Ordering::Relaxed);
-        self.mapping.stamp(self.cursor.offset).store(kind << 32 | len as u64, Ordering::Release);
+        self.mapping.stamp(self.cursor.offset).store(stamp, Ordering::Release);
         self.cursor = next;
     }
 
@@ -229,8 +280,12 @@ impl Writer {
         self.consumed() == before
     }
 
-    pub fn is_lossy(&self) -> bool {
-        self.mapping.control().lossy.load(Ordering::Relaxed) != 0
+    pub fn impairment(&self) -> Impairment {
+        match self.mapping.control().impairment.load(Ordering::Relaxed) {
+            0 => Impairment::None,
+            1 => Impairment::Losses,
+            _ => Impairment::Delays,
+        }
     }
 }
 
@@ -260,14 +315,14 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn open(file: BorrowedFd, lossy: bool) -> Result<Reader, Errno> {
+    pub fn open(file: BorrowedFd, impairment: Impairment) -> Result<Reader, Errno> {
         // The seal first: after it the size cannot fall.
         let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
         let size = fs::fstat(file)?.st_size as usize;
         if !sealed || !SIZES.contains(&size) || !size.is_multiple_of(LINE) {
             return Err(Errno::PROTO);
         }
-        let mapping = Mapping::new(file, size, lossy)?;
+        let mapping = Mapping::new(file, size, impairment)?;
         Ok(Reader { mapping, cursor: Cursor::default(), published: 0, envelope: Envelope::default(), peeked: 0 })
     }
 
@@ -361,8 +416,8 @@ mod tests {
     use super::*;
 
     fn pair() -> (Writer, Reader) {
-        let (writer, file) = Writer::create(*SIZES.start(), false).unwrap();
-        (writer, Reader::open(file.as_fd(), false).unwrap())
+        let (writer, file) = Writer::create(*SIZES.start(), Impairment::None).unwrap();
+        (writer, Reader::open(file.as_fd(), Impairment::None).unwrap())
     }
 
     #[test]
@@ -379,11 +434,12 @@ mod tests {
                 if writer.has_room(bytes.len(), rng.bool()) {
                     writer.reserve(&envelope, bytes.len()).copy_from_slice(&bytes);
                     if rng.u8(..20) != 0 {
-                        writer.commit(false);
+                        writer.commit(false, rng.choice([Stores::Cached, Stores::Streaming]).unwrap());
                         sent.push_back((envelope, bytes));
                     }
                 }
             }
+            writer.release();
             for _ in 0..rng.usize(..60) {
                 if let Some(record) = reader.peek().unwrap() {
                     assert_eq!(Some((*record.envelope, record.bytes.to_vec())), sent.pop_front());
@@ -412,7 +468,7 @@ mod tests {
             reader.mapping.control().consumed.store(rng.u64(..), Ordering::Relaxed);
             if writer.has_room(100, false) {
                 writer.reserve(&Envelope::default(), 100).fill(0xff);
-                writer.commit(false);
+                writer.commit(false, Stores::Cached);
             }
         }
         assert!(refused > 1000);
@@ -422,6 +478,6 @@ mod tests {
     fn a_file_that_could_shrink_is_refused() {
         let file = fs::memfd_create("unsealed", MemfdFlags::ALLOW_SEALING).unwrap();
         fs::ftruncate(&file, *SIZES.start() as u64).unwrap();
-        assert_eq!(Reader::open(file.as_fd(), false).unwrap_err(), Errno::PROTO);
+        assert_eq!(Reader::open(file.as_fd(), Impairment::None).unwrap_err(), Errno::PROTO);
     }
 }

@@ -126,6 +126,10 @@ impl Trains {
         &mut self.buffer[self.train.len..][..len]
     }
 
+    pub fn reserved(&self) -> &[u8] {
+        &self.buffer[self.train.len..][..self.reserved - icrc::LEN]
+    }
+
     #[inline(always)]
     pub fn commit(&mut self, corrupted: bool) {
         let datagram = &mut self.buffer[self.train.len..][..self.reserved];

@@ -34,6 +34,29 @@ pub fn read(address: u64, into: &mut [u8]) -> Result<(), Denial> {
     unsafe { copy(into.as_mut_ptr(), address as *const u8, into.len()) }
 }
 
+/// How a payload is stored in its packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stores {
+    #[default]
+    Cached,
+    /// Long runs of whole cache lines go straight to memory, and need [`arch::finish_streaming`] to be published.
+    Streaming,
+}
+
+impl Stores {
+    pub const STREAMED_FROM: usize = 1024;
+
+    #[inline(always)]
+    pub fn read(self, address: u64, into: &mut [u8]) -> Result<(), Denial> {
+        let (to, len) = (into.as_mut_ptr(), into.len());
+        if self == Stores::Cached || len < Self::STREAMED_FROM || !(to.addr() | len).is_multiple_of(64) {
+            return read(address, into);
+        }
+        // SAFETY: the destination is ours and is whole cache lines, and a fault at the source is caught.
+        verdict(unsafe { arch::softverbs_guarded_stream(to, address as *const u8, len) })
+    }
+}
+
 #[inline]
 unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Denial> {
     // SAFETY: the length is not 0, and the callers vouch for the rest.
@@ -146,9 +169,24 @@ mod tests {
         }
     }
 
+    #[repr(align(64))]
+    struct Lines([u8; 2048]);
+
+    #[test]
+    fn streaming_copies_exactly_the_bytes_asked_for() {
+        let source: Vec<u8> = (1..=255).cycle().take(2048).collect();
+        for (offset, len) in [(0, 1024), (64, 1088), (8, 1024), (0, 1030), (0, 64)] {
+            let mut target = Lines([0; _]);
+            assert_eq!(Stores::Streaming.read(source[3..].as_ptr() as u64, &mut target.0[offset..][..len]), Ok(()));
+            assert_eq!(target.0[offset..][..len], source[3..][..len]);
+            assert!(target.0[..offset].iter().chain(&target.0[offset + len..]).all(|&byte| byte == 0), "{len}");
+        }
+    }
+
     #[test]
     fn a_fault_becomes_a_denial() {
         install_handler();
+        assert_eq!(Stores::Streaming.read(64, &mut Lines([0; _]).0), Err(Denial::Unmapped));
         assert_eq!(read(64, &mut [0; 300]), Err(Denial::Unmapped));
         // SAFETY: nothing is mapped in the first page.
         unsafe {

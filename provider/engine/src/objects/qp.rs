@@ -8,7 +8,8 @@ use super::{AsyncEvent, ContextId, Cq, EventCounts, Pd, Resources, Srq, no_such}
 use crate::Result;
 use crate::diagnosis::check::Ledger;
 use crate::diagnosis::counters::QpCounters;
-use crate::memory::{Accessor, guarded};
+use crate::memory::Accessor;
+use crate::memory::guarded::{self, Stores};
 use crate::progress::Standing;
 
 #[derive(Debug)]
@@ -48,7 +49,7 @@ pub struct QueuePair {
 impl QueuePair {
     #[inline(always)]
     pub fn with<'a>(&'a mut self, resources: &'a mut Resources) -> (&'a mut Qp, QpAdapter<'a>) {
-        (&mut self.transport, QpAdapter { home: &mut self.home, resources })
+        (&mut self.transport, QpAdapter { home: &mut self.home, resources, stores: Stores::Cached })
     }
 
     /// The receives that wait for a message.
@@ -65,6 +66,7 @@ impl QueuePair {
 pub struct QpAdapter<'a> {
     pub home: &'a mut Home,
     pub resources: &'a mut Resources,
+    pub stores: Stores,
 }
 
 impl QpAdapter<'_> {
@@ -99,7 +101,8 @@ impl Adapter for QpAdapter<'_> {
 
     #[inline(always)]
     fn read(&mut self, key: u32, address: u64, purpose: Purpose, into: &mut [u8]) -> Result<(), Denial> {
-        self.resources.keys.read(self.accessor(purpose), key, address, purpose, into)
+        let range = Sge { address, len: into.len() as u32, key };
+        self.stores.read(self.resources.keys.locate(self.accessor(purpose), range, purpose)?, into)
     }
 
     #[inline(always)]

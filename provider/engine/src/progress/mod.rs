@@ -13,6 +13,7 @@ mod pump;
 mod schedule;
 pub mod thread;
 mod timers;
+mod turn;
 mod waiting;
 
 pub use attachment::Attachment;

@@ -9,6 +9,7 @@ use softverbs_wire::{Qpn, Service};
 use super::{Attachment, Pumper};
 use crate::clock;
 use crate::device::{Core, Pulse};
+use crate::link::Route;
 
 /// Empty polls since the last request for an event, after which the program is taken to be polling.
 pub const LEASE_AFTER: u32 = 24;
@@ -28,10 +29,7 @@ impl Attachment {
     /// For a poll that found its CQ empty. Returns whether the caller should rest.
     #[inline]
     pub fn poll(&mut self, core: &mut Core, pulse: &Pulse) -> bool {
-        self.count_empty_poll(pulse);
-        core.habits.count_pump();
-        let moved = self.pump(core, Pumper::of_poll(pulse));
-        pulse.count_activity(1 + moved);
+        let moved = self.pump_for_program(core, pulse);
         // A look at a socket takes as long as several at rings.
         let weight = if self.outlets.trains.is_some() { 2 } else { 1 };
         core.habits.idle_pumps = if moved == 0 { core.habits.idle_pumps.saturating_add(weight) } else { 0 };
@@ -56,7 +54,7 @@ impl Attachment {
 
         habits.posts_since_pump = habits.posts_since_pump.wrapping_add(1);
         habits.batch = (habits.batch.0 + requests, habits.batch.1.saturating_add(bytes));
-        let (most_requests, most_bytes) = if qp.standing.last_sent_by_udp { UDP_BATCH } else { RING_BATCH };
+        let (most_requests, most_bytes) = if qp.standing.route == Some(Route::Udp) { UDP_BATCH } else { RING_BATCH };
         // In a stream of bursts, a request is in no hurry unless the peer has acknowledged all before it.
         let is_alone = qp.transport.service() == Service::Rc && qp.transport.pending_sends() == requests as usize;
         let is_streaming = habits.last_burst > BURST_FROM && !is_alone;
@@ -72,22 +70,27 @@ impl Attachment {
                 self.grant_lease(pulse);
             }
         }
-        if !may_wait || !pulse.is_leased.load(Relaxed) {
-            self.transmit(core);
-        } else if !has_room && is_long_burst {
+        let is_batching = may_wait && pulse.is_leased.load(Relaxed);
+        if is_batching && !has_room && is_long_burst {
             // A program that posts and posts also has to receive, or it must not keep the lease.
             pulse.count_activity(1 + self.pump(core, Pumper::Device));
             self.run_timers(core, clock::now());
-        } else if !has_room {
+        } else if !is_batching || !has_room {
             self.transmit(core);
         }
     }
 
-    #[inline]
-    pub(super) fn count_empty_poll(&mut self, pulse: &Pulse) {
+    /// A pump on behalf of a program that waits, which counts toward its lease.
+    #[inline(always)]
+    pub(super) fn pump_for_program(&mut self, core: &mut Core, pulse: &Pulse) -> u32 {
         if !pulse.is_leased.load(Relaxed) && pulse.count_empty_poll() >= LEASE_AFTER {
             self.grant_lease(pulse);
         }
+        core.habits.count_pump();
+        // Only a lease has the progress thread look after a held ACK.
+        let moved = self.pump(core, if pulse.is_leased.load(Relaxed) { Pumper::Program } else { Pumper::Device });
+        pulse.count_activity(1 + moved);
+        moved
     }
 
     pub fn grant_lease(&mut self, pulse: &Pulse) {

@@ -2,19 +2,10 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use softverbs_host::Block;
-use softverbs_host::client::HeldAcks;
-use softverbs_transport::qp::{Pause, State};
-use softverbs_wire::{Qpn, Service};
-
-use super::schedule::buffer_cost;
+use super::turn::Turn;
 use super::{Attachment, Habits};
-use crate::device::{Core, Pulse};
-use crate::diagnosis::taps::Stream;
-use crate::link::{Gate, Outbox, Route, Stop};
-
-/// The data packets that a QP may send before the next QP's turn: whole UDP trains at every MTU.
-const QUOTA: u32 = 60;
+use crate::device::Core;
+use crate::link::Stop;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pumper {
@@ -22,22 +13,6 @@ pub enum Pumper {
     Program,
     /// Anything else.
     Device,
-}
-
-impl Pumper {
-    /// Only a lease has the progress thread look after a held ACK.
-    #[inline]
-    pub fn of_poll(pulse: &Pulse) -> Pumper {
-        if pulse.is_leased.load(Ordering::Relaxed) { Pumper::Program } else { Pumper::Device }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Turn {
-    Ordinary,
-    MayHoldAck,
-    /// It was first at its gate.
-    Admitted,
 }
 
 impl Attachment {
@@ -111,88 +86,6 @@ impl Attachment {
         moved
     }
 
-    /// One QP's turn to send.
-    fn serve(&mut self, core: &mut Core, qpn: Qpn, turn: Turn) -> (u32, Option<Stop>) {
-        let Core { qps, resources, schedule, observer, .. } = core;
-        let Some(qp) = qps.find(qpn) else { return (0, None) };
-        *if turn == Turn::Admitted { &mut qp.standing.is_gated } else { &mut qp.standing.is_ready } = false;
-        let (service, cost) = (qp.transport.service(), buffer_cost(qp.transport.mtu()));
-        let mut window = qp.standing.charge.map(|(gate, _)| gate);
-        let (mut sent, mut stop) = (0, None);
-
-        let (has_requests, has_responses) = (qp.transport.has_requests(), qp.transport.has_responses());
-        if has_requests || has_responses {
-            let peer = qp.transport.peer();
-            // A datagram QP finds a route for each packet, and a stopped one only flushes.
-            let is_routed = service != Service::Ud && (has_responses || qp.transport.state() != State::Error);
-            let route = if is_routed { self.outlets.route(peer) } else { Route::Multicast };
-            let mut limit = None;
-            if service == Service::Rc && route == Route::Udp {
-                let gate = *window.insert(Gate::Window(peer.envelope.destination, Block::of(peer.qpn)));
-                let own = qp.standing.charge.map_or(0, |(_, charge)| charge);
-                let others = schedule.windows.get(&gate).map_or(0, |window| window.used.saturating_sub(own));
-                let must_queue = turn != Turn::Admitted && schedule.occupied_gates().any(|other| other == gate);
-                limit = Some(if must_queue { 0 } else { self.window_bytes.max(cost).saturating_sub(others) / cost });
-
-                let may_hold = turn == Turn::MayHoldAck && !has_requests && qp.standing.answers_at_once;
-                if let Some(ack) =
-                    qp.transport.lone_ack().filter(|_| may_hold && schedule.held_acks.len() < HeldAcks::SLOTS)
-                {
-                    let mut bytes = [0; 16];
-                    ack.emit(0, &mut bytes);
-                    self.client.held_acks().hold(schedule.held_acks.len(), &peer.envelope, &bytes);
-                    schedule.held_acks.push(qpn);
-                    stop = Some(Stop::Held);
-                }
-            }
-
-            if stop.is_none() {
-                let stream = Stream::of(qp);
-                let mut outbox = Outbox::new(&mut self.outlets, observer, &mut qp.counters, stream, route, QUOTA);
-                let transport = &mut qp.transport;
-                let mut adapter = crate::objects::QpAdapter { home: &mut qp.home, resources };
-                // Over UDP an ACK can end the requests' train. Anything longer has to go first, or it would starve.
-                let ack_goes_last = route == Route::Udp && transport.lone_ack().is_some();
-                if has_responses && !ack_goes_last {
-                    transport.send_responses(&mut adapter, &mut outbox);
-                    sent = QUOTA - std::mem::replace(&mut outbox.quota, QUOTA);
-                }
-                if transport.has_requests() {
-                    if transport.send_requests(&mut adapter, &mut outbox, limit) == Pause::Limit {
-                        outbox.stop = outbox.stop.or(window.map(Stop::At));
-                    }
-                    if let Route::Ring(block) = route
-                        && let Some(ring) = outbox.outlets.neighbours.ring(block).filter(|_| outbox.quota < QUOTA)
-                    {
-                        qp.standing.ring_mark = ring.writer.position();
-                    }
-                }
-                qp.standing.last_sent_by_udp = outbox.route == Route::Udp;
-                if ack_goes_last {
-                    transport.send_responses(&mut adapter, &mut outbox);
-                }
-                (sent, stop) = (sent + QUOTA - outbox.quota, outbox.stop);
-            }
-        }
-
-        if window.is_some() {
-            let charge = window.map(|gate| (gate, qp.transport.in_flight() * cost));
-            schedule.charge(&mut qp.standing, charge.filter(|(_, charge)| *charge != 0));
-        }
-        match stop {
-            Some(Stop::Quota) => {
-                schedule.make_ready(qp);
-                schedule.wants_thread = true;
-            }
-            Some(Stop::At(gate)) => schedule.wait_at(gate, qp, turn == Turn::Admitted && sent == 0),
-            Some(Stop::Held) | None => {}
-        }
-        if qp.transport.needs_tick() {
-            schedule.time(qp);
-        }
-        (sent, stop)
-    }
-
     /// Ends a round: nothing stays in a half-built train, and sleeping peers are woken.
     #[inline]
     pub fn flush(&mut self, core: &mut Core) {
@@ -200,7 +93,7 @@ impl Attachment {
             trains.send(&mut core.observer);
             core.schedule.wants_thread |= trains.is_stuck();
         }
-        if self.outlets.neighbours.has_written() || self.inbox.has_freed() {
+        if self.outlets.neighbours.release() || self.inbox.has_freed() {
             fence(Ordering::SeqCst);
             self.outlets.neighbours.wake_readers();
             self.inbox.wake_writers();

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use softverbs_transport::Time;
 use softverbs_wire::{Mtu, Qpn};
 
-use crate::link::Gate;
+use crate::link::{Gate, Route};
 use crate::objects::QueuePair;
 
 /// A QP's place in the schedule. The lists may name QPs that are gone.
@@ -19,7 +19,8 @@ pub struct Standing {
     pub charge: Option<(Gate, u32)>,
     /// The ring's position after its last request.
     pub ring_mark: u64,
-    pub last_sent_by_udp: bool,
+    /// Where it last sent.
+    pub route: Option<Route>,
     /// The program's pump count when a request last came for it, until it posts.
     pub asked_at: Option<u64>,
     /// Whether its program answered the last request before polling again.

@@ -10,11 +10,13 @@ use super::Attachment;
 use super::schedule::buffer_cost;
 use crate::device::Core;
 use crate::diagnosis::taps::Direction;
-use crate::link::{Gate, Incoming, Route};
+use crate::link::{Gate, Impairment, Incoming, Route};
 use crate::objects::QueuePair;
 
 /// The least time between ticks, and what each timed QP adds to it, so that ticking stays a small share of the work.
 const GRAIN: Duration = Duration::from_micros(100);
+/// On a ring with injected faults, where megabytes could pass while a loss went unnoticed.
+const FINE_GRAIN: Duration = Duration::from_micros(4);
 const GRAIN_PER_QP: Duration = Duration::from_micros(1);
 /// An RNR wait that has lasted this long is explained.
 const LONG_RNR_WAIT: Duration = Duration::from_secs(2);
@@ -28,7 +30,8 @@ impl Attachment {
         if core.observer.taps.is_some() {
             self.release_delayed(core, now);
         }
-        if now - core.schedule.last_tick >= GRAIN + GRAIN_PER_QP * core.schedule.timed.len() as u32 {
+        let grain = if self.has_lossy_ring { FINE_GRAIN } else { GRAIN };
+        if now - core.schedule.last_tick >= grain + GRAIN_PER_QP * core.schedule.timed.len() as u32 {
             self.tick(core, now);
         }
     }
@@ -46,7 +49,7 @@ impl Attachment {
         schedule.deadline = None;
         timed.retain(|&qpn| {
             let Some(qp) = qps.find(qpn) else { return false };
-            let mut link = self.link_state(qp, observer.taps.as_ref().is_some_and(|taps| taps.has_faults()));
+            let mut link = self.link_state(qp);
             // A peer that is only slow must have room for the probes too.
             let window = qp.standing.charge.and_then(|(gate, _)| schedule.windows.get_mut(&gate));
             let probe_cost = 2 * buffer_cost(qp.transport.mtu());
@@ -57,7 +60,11 @@ impl Attachment {
             }
             let in_flight = qp.transport.in_flight();
             let (transport, mut adapter) = qp.with(resources);
-            let deadline = transport.tick(&mut adapter, now, link);
+            let mut deadline = transport.tick(&mut adapter, now, link);
+            if link == LinkState::Unread && (self.has_lossy_ring || self.inbox.is_deferring) {
+                // Nothing will say when it has been read, and the wait for a probe starts then.
+                deadline = deadline.and(Some(now));
+            }
             if let Some(window) = window.filter(|_| transport.is_probing()) {
                 window.probed += probe_cost;
             }
@@ -82,7 +89,7 @@ impl Attachment {
         }
     }
 
-    fn link_state(&mut self, qp: &QueuePair, has_faults: bool) -> LinkState {
+    fn link_state(&mut self, qp: &QueuePair) -> LinkState {
         if qp.transport.service() != Service::Rc || !qp.transport.needs_tick() {
             return LinkState::Lossless;
         }
@@ -92,12 +99,13 @@ impl Attachment {
         }
         match self.outlets.route(qp.transport.peer()) {
             Route::Ring(block) => self.outlets.neighbours.ring(block).map_or(LinkState::Lossless, |ring| {
-                if ring.writer.has_unread(qp.standing.ring_mark) {
-                    LinkState::Unread
-                } else if has_faults || ring.writer.is_lossy() {
-                    LinkState::Lossy
-                } else {
-                    LinkState::Lossless
+                let impairment = ring.writer.impairment();
+                self.has_lossy_ring |= impairment != Impairment::None;
+                match impairment {
+                    _ if ring.writer.has_unread(qp.standing.ring_mark) => LinkState::Unread,
+                    Impairment::None => LinkState::Lossless,
+                    Impairment::Losses => LinkState::LossyAndRead,
+                    Impairment::Delays => LinkState::Lossy,
                 }
             }),
             Route::Udp => LinkState::Lossy,

@@ -9,7 +9,7 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::thread::{Timespec, futex, sched_yield};
 use softverbs_transport::Time;
 
-use super::{Habits, Pumper};
+use super::Habits;
 use crate::device::{Core, Locked, Pulse};
 use crate::diagnosis::counters::Counter;
 use crate::{Channel, Device, clock};
@@ -131,10 +131,7 @@ impl Device {
         let mut start = clock::now();
         for round in 1u32.. {
             let (core, Some(attachment)) = state.parts() else { break };
-            attachment.count_empty_poll(&self.pulse);
-            core.habits.count_pump();
-            let moved = attachment.pump(core, Pumper::of_poll(&self.pulse));
-            self.pulse.count_activity(1 + moved);
+            let moved = attachment.pump_for_program(core, &self.pulse);
             if is_done(core) {
                 return (state, true);
             }

@@ -158,6 +158,8 @@ pub trait Link {
 pub enum LinkState {
     /// Packets may have been lost, so probing early pays.
     Lossy,
+    /// The peer has read all that was not lost, and nothing is late, so even a short silence means a loss.
+    LossyAndRead,
     /// The peer got everything.
     Lossless,
     /// The peer lives but has not yet read the QP's packets, so its silence counts for nothing.

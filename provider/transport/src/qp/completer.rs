@@ -235,12 +235,13 @@ impl Requester {
         }
 
         // A QP that asks for no retries gets no probes either.
-        let probe_at = (link == LinkState::Lossy && config.attributes.retry_count != 0).then(|| {
-            if now >= stall.last_probe.unwrap_or(since) + patience.duration() {
+        let is_lossy = matches!(link, LinkState::Lossy | LinkState::LossyAndRead);
+        let probe_at = (is_lossy && config.attributes.retry_count != 0).then(|| {
+            if now >= stall.last_probe.unwrap_or(since) + patience.duration(link) {
                 (*probe_due, stall.last_probe, stall.went_back) = (true, Some(now), false);
                 patience.probed(now, self.acknowledged);
             }
-            stall.last_probe.unwrap_or(since) + patience.duration()
+            stall.last_probe.unwrap_or(since) + patience.duration(link)
         });
         Ok([Some(since + timeout), probe_at, forsaken_at].into_iter().flatten().min())
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::LinkState;
 use crate::Time;
 
 /// The packets that may be in flight. Go-back-N resends all of them after a loss, so losses shrink it.
@@ -49,10 +50,16 @@ pub(super) struct Patience {
 }
 
 impl Patience {
+    /// Time for a peer to be woken, or to give up holding its ACK.
     const LEAST: Duration = Duration::from_micros(300);
+    /// Time for a peer that has read a packet to answer it.
+    const ONCE_READ: Duration = Duration::from_micros(10);
+    const MOST: Duration = Duration::from_millis(300);
 
-    pub fn duration(&self) -> Duration {
-        (self.round_trip * 2).max(Self::LEAST) * (1 << self.doublings)
+    pub fn duration(&self, link: LinkState) -> Duration {
+        let usual =
+            if link == LinkState::LossyAndRead { Self::ONCE_READ } else { (self.round_trip * 2).max(Self::LEAST) };
+        (usual * (1 << self.doublings)).min(Self::MOST.max(usual))
     }
 
     pub fn observe(&mut self, now: Time, acknowledged: u64, sent: u64) {
@@ -73,7 +80,7 @@ impl Patience {
         self.probe = Some((now, acknowledged));
         // The next answer may be to the probe, so it times nothing.
         self.timing = None;
-        self.doublings = (self.doublings + 1).min(10);
+        self.doublings = (self.doublings + 1).min(15);
     }
 
     /// For an answer that shows a real loss: the probes were not too early.
