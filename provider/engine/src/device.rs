@@ -80,7 +80,6 @@ pub(crate) struct Core {
     pub observer: Observer,
     /// A WRITE has come, with no completion, for a QP whose last post was a WRITE too.
     pub unannounced_write: bool,
-    pub port_is_down: bool,
     pub is_dead: bool,
 }
 
@@ -114,7 +113,6 @@ impl Device {
             habits: Habits::default(),
             observer: Observer::new(&settings),
             unannounced_write: false,
-            port_is_down: false,
             is_dead: false,
         };
         lifecycle::register_handlers();

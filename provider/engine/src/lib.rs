@@ -4,7 +4,6 @@
 //! structs. Posting and polling move packets on the caller's thread; a progress thread takes over when they stop.
 
 mod arch;
-mod cancellation;
 mod clock;
 mod device;
 mod diagnosis;
@@ -20,7 +19,6 @@ mod verb;
 mod verbs;
 
 pub use arch::IMPORT_RELOCATIONS;
-pub use cancellation::Uncancellable;
 pub use clock::now;
 pub use device::Device;
 pub use diagnosis::counters::COUNTER_NAMES;
@@ -28,8 +26,10 @@ pub use diagnosis::inspect;
 pub use error::{Error, Result};
 pub use event_queue::EventQueue;
 pub use link::ring;
+pub use memory::guarded::Stores;
 pub use objects::{Ah, AsyncEvent, Channel, Cq, Dm, EventCounts, Mr, Mw, Pd, Srq, SrqEvent};
 pub use settings::Settings;
+pub use softverbs_host::Uncancellable;
 pub use softverbs_transport::qp::{
     Access, AddressVector, Atomic, Attributes, Bind, Completion, DatagramSource, Grant, MAX_MESSAGE_LEN, Mask, QpEvent,
     Remote, SendFlags, SendRequest, Sge, State, Status, Trailer, WindowType, Work, WorkKind,

@@ -54,7 +54,7 @@ impl Device {
         {
             let mut state = self.lock();
             state.core.qps.start_at(random as u32);
-            (state.core.observer.taps, state.core.port_is_down) = (taps, false);
+            state.core.observer.taps = taps;
             state.attachment = Some(attachment);
         }
         let spawned = thread::spawn(self, poller, client);

@@ -8,7 +8,8 @@
 //! close-on-exec and raises no signal.
 
 mod block;
-pub mod channel;
+pub mod cancellation;
+mod channel;
 pub mod client;
 pub mod cm;
 mod election;
@@ -25,6 +26,7 @@ mod sys;
 pub mod udp;
 
 pub use block::Block;
+pub use cancellation::Uncancellable;
 pub use error::{Advised, Error, Refusal};
 pub use profile::{LinkChoice, Profile};
 pub use rustix::io::Errno;

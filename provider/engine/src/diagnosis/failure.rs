@@ -9,7 +9,6 @@ use softverbs_wire::{Nak, Psn, Service};
 use super::explainer::Explainer;
 use super::inspect::{self, QpReport};
 use crate::Device;
-use crate::device::Core;
 use crate::link::{Route, Unreachable};
 use crate::objects::QueuePair;
 use crate::progress::Attachment;
@@ -174,8 +173,9 @@ impl Story {
         let qpn = self.own.peer.filter(|_| self.peer_is_here)?.qpn;
         let client = device.host().ok()?;
         if Block::of(qpn) == client.block() {
-            let core: &mut Core = &mut device.lock().core;
-            return Some(inspect::describe(core, qpn));
+            let mut state = device.lock();
+            let (core, attachment) = state.parts();
+            return Some(inspect::describe(attachment?, core, qpn));
         }
         inspect::ask_about(&client, qpn)
     }

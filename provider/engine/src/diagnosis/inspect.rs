@@ -125,21 +125,26 @@ fn decode<T: DeserializeOwned>(bytes: Option<Vec<u8>>) -> Option<T> {
 
 pub(crate) fn answer(attachment: &mut Attachment, core: &mut Core, question: &[u8]) -> Vec<u8> {
     match postcard::from_bytes(question) {
-        Ok(Question::Describe(qpn)) => encode(&describe(core, qpn)),
+        Ok(Question::Describe(qpn)) => encode(&describe(attachment, core, qpn)),
         Ok(Question::Inject(injection)) => encode(&suffer(attachment, core, injection)),
         Ok(Question::Report) => encode(&ProcessReport {
             port_is_active: attachment.port_is_active(),
             objects: census(core, None).into_iter().map(|(kind, count)| (kind.into(), count)).collect(),
             counters: core.observer.counters.iter().map(|(name, value)| (name.into(), value)).collect(),
-            qps: core.qps.select(|qp| !qp.is_inherited).into_iter().filter_map(|qpn| describe(core, qpn)).collect(),
+            qps: core
+                .qps
+                .select(|qp| !qp.is_inherited)
+                .into_iter()
+                .filter_map(|qpn| describe(attachment, core, qpn))
+                .collect(),
         }),
         Err(_) => Vec::new(),
     }
 }
 
-pub(crate) fn describe(core: &mut Core, qpn: Qpn) -> Option<QpReport> {
+pub(crate) fn describe(attachment: &Attachment, core: &mut Core, qpn: Qpn) -> Option<QpReport> {
     let qp = core.qps.find(qpn)?;
-    Some(QpReport { port_is_down: core.port_is_down, ..QpReport::of(qp, qp.posted_receives(&core.resources)) })
+    Some(QpReport { port_is_down: attachment.outlets.is_down, ..QpReport::of(qp, qp.posted_receives(&core.resources)) })
 }
 
 /// The objects of one context, or of all.

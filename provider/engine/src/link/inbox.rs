@@ -13,7 +13,7 @@ use softverbs_wire::{Gid, Header, Malformed, Packet, icrc};
 
 use super::neighbours::Bell;
 use super::ring::{Broken, Impairment, Reader};
-use super::{Poller, Source};
+use super::{Outlets, Poller, Source};
 use crate::Settings;
 use crate::device::Core;
 use crate::diagnosis::counters::Counter;
@@ -122,12 +122,13 @@ impl Inbox {
 
     /// Hands a batch from each source to the QPs, and returns how many packets that was.
     #[inline(always)]
-    pub fn receive(&mut self, core: &mut Core, port: &PortView) -> u32 {
+    pub fn receive(&mut self, core: &mut Core, outlets: &Outlets) -> u32 {
         self.is_deferring = false;
         let mut taken = 0;
         let mut index = 0;
         while let Some(ring) = self.rings.get_mut(index) {
-            let outcome = if ring.reader.is_empty() { Ok(0) } else { ring.receive(core, &mut self.is_deferring) };
+            let outcome =
+                if ring.reader.is_empty() { Ok(0) } else { ring.receive(core, outlets, &mut self.is_deferring) };
             self.has_freed |= ring.has_freed;
             taken += outcome.unwrap_or(0);
             if outcome.is_err() || ring.is_closed && ring.reader.is_empty() {
@@ -139,7 +140,7 @@ impl Inbox {
             }
         }
         for socket in &mut self.sockets {
-            taken += socket.receive(core, port, self.settings, &mut self.is_deferring);
+            taken += socket.receive(core, outlets, self.settings, &mut self.is_deferring);
         }
         taken
     }
@@ -185,7 +186,7 @@ impl Inbox {
 }
 
 impl InboundRing {
-    fn receive(&mut self, core: &mut Core, is_deferring: &mut bool) -> Result<u32, Broken> {
+    fn receive(&mut self, core: &mut Core, outlets: &Outlets, is_deferring: &mut bool) -> Result<u32, Broken> {
         let mut taken = 0;
         while taken < BATCH {
             let Some(record) = self.reader.peek()? else { break };
@@ -205,7 +206,7 @@ impl InboundRing {
             match parsed {
                 Ok(packet) if !record.corrupted => {
                     let arrival = Arrival { envelope: record.envelope, ip_id: 0 };
-                    if !core.accept(&Incoming { packet, arrival, via: Via::Ring }) {
+                    if !core.accept(&Incoming { packet, arrival, via: Via::Ring }, outlets.is_down) {
                         *is_deferring = true;
                         break;
                     }
@@ -222,19 +223,20 @@ impl InboundRing {
 }
 
 impl Socket {
-    fn receive(&mut self, core: &mut Core, port: &PortView, settings: &Settings, is_deferring: &mut bool) -> u32 {
+    fn receive(&mut self, core: &mut Core, outlets: &Outlets, settings: &Settings, is_deferring: &mut bool) -> u32 {
         // A sender whose window is all in this socket must get an ACK while we still have some of it to work on.
         let most_bytes = self.receiver.buffer_size() / 12;
         let (mut taken, mut bytes) = (0, 0);
         while let Some((train, first)) = self.train.take().or_else(|| Some((self.next_train(core)?, 0))) {
             let envelope = &train.envelope;
-            let is_admitted = self.admits(&train, port, settings);
+            let is_admitted = self.admits(&train, &outlets.port, settings);
             for (index, datagram) in train.datagrams(&self.buffer).enumerate().skip(first) {
                 let checked = icrc::verify(envelope, index as u16, datagram);
                 match checked.and_then(|(bytes, ip_id)| Ok((Packet::parse(bytes)?, ip_id))) {
                     _ if !is_admitted => core.observer.counters.add(Counter::WrongInterface, 1),
                     Ok((packet, ip_id)) => {
-                        if !core.accept(&Incoming { packet, arrival: Arrival { envelope, ip_id }, via: Via::Udp }) {
+                        let arrival = Arrival { envelope, ip_id };
+                        if !core.accept(&Incoming { packet, arrival, via: Via::Udp }, outlets.is_down) {
                             (self.train, *is_deferring) = (Some((train, index)), true);
                             return taken;
                         }

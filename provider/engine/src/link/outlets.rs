@@ -59,6 +59,7 @@ pub struct Outlets {
     pub port: Arc<PortView>,
     pub neighbours: Neighbours,
     pub trains: Option<Trains>,
+    /// By `softverbs inject`.
     pub is_down: bool,
     /// The processes of this host in each multicast group that was sent to.
     pub members: FxHashMap<Gid, Vec<Block>>,
@@ -87,7 +88,8 @@ impl Outlets {
         let Envelope { source, destination, .. } = to.envelope;
         let route = if self.is_down {
             Route::Nowhere(Unreachable::PortDown)
-        } else if destination == source && destination == self.port.gids[0].gid || self.port.is_local(destination) {
+        } else if destination == source || self.port.is_local(destination) {
+            // The source was ours when the address was set, so a connection within the host outlives that address.
             self.neighbours.route(Block::of(to.qpn))
         } else if destination.is_multicast() {
             Route::Multicast

@@ -3,10 +3,8 @@
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
 use rustix::io::Errno;
-use rustix::net::sockopt;
-use softverbs_host::udp::Sender;
+use softverbs_host::udp::{Sender, Senders};
 use softverbs_host::{Block, LinkChoice};
 use softverbs_transport::Time;
 use softverbs_wire::{Envelope, icrc};
@@ -19,17 +17,12 @@ use crate::{Settings, clock};
 const MOST_BYTES: usize = 65_507;
 /// Older kernels take no more.
 const MOST_PACKETS: usize = 64;
-/// Sockets are reopened beyond this, so that many peers cannot use up the program's descriptors.
-const MOST_SOCKETS: usize = 128;
 /// A send buffer that stays full for this long is waiting on a dead neighbour, and must not hold up the living.
 const STUCK_AT_MOST: Duration = Duration::from_millis(20);
 
 pub struct Trains {
     pub ifindex: u32,
-    /// A receiver merges packets from one source port and steers them by the first, so each destination process
-    /// gets a source port of its own.
-    senders: FxHashMap<Block, Sender>,
-    loop_multicast: bool,
+    senders: Senders,
     most_packets: usize,
     buffer: Box<[u8]>,
     train: Train,
@@ -44,6 +37,8 @@ struct Train {
     envelope: Envelope,
     block: Option<Block>,
     source_port: u16,
+    /// Its socket stays the same while it waits, even if the interface is made anew.
+    ifindex: u32,
     len: usize,
     packets: usize,
     segment_len: usize,
@@ -54,27 +49,26 @@ impl Train {
     fn sealed_envelope(&self) -> Envelope {
         Envelope { source_port: self.source_port, ..self.envelope }
     }
+
+    /// A receiver merges packets from one source port and steers them by the first, so each destination process gets
+    /// a lane of its own.
+    #[inline]
+    fn sender<'a>(&self, senders: &'a mut Senders) -> Result<&'a Sender, Errno> {
+        senders.get(self.ifindex, self.block.map_or(0, Block::index), &self.envelope)
+    }
 }
 
 impl Trains {
     pub fn new(ifindex: u32, settings: &Settings) -> Trains {
         Trains {
             ifindex,
-            senders: FxHashMap::default(),
-            loop_multicast: settings.profile.link == LinkChoice::Udp,
+            senders: Senders::new(settings.profile.link == LinkChoice::Udp),
             most_packets: if settings.gso { MOST_PACKETS } else { 1 },
             buffer: vec![0; MOST_BYTES].into(),
             train: Train::default(),
             reserved: 0,
             stuck_since: None,
             last_error: None,
-        }
-    }
-
-    /// An interface that is deleted and made again has a new index.
-    pub fn move_to(&mut self, ifindex: u32) {
-        if std::mem::replace(&mut self.ifindex, ifindex) != ifindex {
-            self.senders.clear();
         }
     }
 
@@ -96,27 +90,11 @@ impl Trains {
         if self.is_stuck() {
             return false;
         }
+        let (envelope, block, ifindex) = (*envelope, Some(block), self.ifindex);
+        self.train = Train { envelope, block, ifindex, segment_len, ..Train::default() };
         // Without a socket the train is built all the same, and counted as lost.
-        let source_port = self.sender(block).map_or(0, Sender::port);
-        self.train = Train { envelope: *envelope, block: Some(block), source_port, len: 0, packets: 0, segment_len };
+        self.train.source_port = self.train.sender(&mut self.senders).map_or(0, Sender::port);
         true
-    }
-
-    fn sender(&mut self, block: Block) -> Result<&Sender, Errno> {
-        if !self.senders.contains_key(&block) {
-            let _shield = crate::Uncancellable::begin();
-            if self.senders.len() >= MOST_SOCKETS {
-                self.senders.clear();
-            }
-            let sender = Sender::open(self.ifindex)?;
-            if self.loop_multicast {
-                sockopt::set_ip_multicast_loop(&sender, true)?;
-                // Fails on a kernel without IPv6.
-                let _ = sockopt::set_ipv6_multicast_loop(&sender, true);
-            }
-            self.senders.insert(block, sender);
-        }
-        Ok(&self.senders[&block])
     }
 
     /// After [`Trains::make_room`].
@@ -150,13 +128,14 @@ impl Trains {
 
     #[inline]
     pub fn send(&mut self, observer: &mut Observer) {
-        let Some(block) = self.train.block.filter(|_| self.train.len != 0) else { return };
-        let (envelope, Train { len, packets, segment_len, .. }) = (self.train.sealed_envelope(), &self.train);
-        let (len, packets, segment_len) = (*len, *packets, *segment_len);
-        let mut result = self.sender(block).map(drop);
-        result = result.and_then(|()| self.senders[&block].send(&envelope, &self.buffer[..len], segment_len));
-        if packets > 1 && matches!(result, Err(Errno::IO | Errno::INVAL)) {
-            result = self.send_singly(block, &envelope);
+        let Train { envelope, len, packets, segment_len, .. } = &self.train;
+        if *len == 0 {
+            return;
+        }
+        let sender = self.train.sender(&mut self.senders);
+        let mut result = sender.and_then(|sender| sender.send(envelope, &self.buffer[..*len], *segment_len));
+        if *packets > 1 && matches!(result, Err(Errno::IO | Errno::INVAL)) {
+            result = self.send_singly();
         }
         match result {
             Ok(()) => self.stuck_since = None,
@@ -170,12 +149,13 @@ impl Trains {
 
     /// For an interface that cannot cut trains apart. If single packets pass, no more trains are made.
     #[cold]
-    fn send_singly(&mut self, block: Block, envelope: &Envelope) -> Result<(), Errno> {
+    fn send_singly(&mut self) -> Result<(), Errno> {
+        let (sender, envelope) = (self.train.sender(&mut self.senders)?, &self.train.sealed_envelope());
         for datagram in self.buffer[..self.train.len].chunks_mut(self.train.segment_len) {
             icrc::seal(envelope, 0, datagram);
             // Not AGAIN, which would have the packets already sent repeated.
             let no_retry = |errno| if errno == Errno::AGAIN { Errno::NOBUFS } else { errno };
-            self.senders[&block].send(envelope, datagram, datagram.len()).map_err(no_retry)?;
+            sender.send(envelope, datagram, datagram.len()).map_err(no_retry)?;
         }
         tracing::info!("the interface refuses segmentation offload, so packets now leave one by one");
         self.most_packets = 1;

@@ -66,7 +66,6 @@ impl Attachment {
     pub fn change_port(&mut self, core: &mut Core, change: impl FnOnce(&mut Attachment)) {
         let (was_active, before) = (self.port_is_active(), self.outlets.port.clone());
         change(self);
-        core.port_is_down = self.outlets.is_down;
         if self.outlets.port.gids != before.gids {
             core.resources.raise_everywhere(AsyncEvent::GidChange);
         }
@@ -83,7 +82,8 @@ impl Attachment {
             if let Some(mut port) = survey {
                 port.gids = keep_indexes(&attachment.outlets.port.gids, &port.gids);
                 if let (Some(trains), Some(netdev)) = (&mut attachment.outlets.trains, &port.netdev) {
-                    trains.move_to(netdev.ifindex);
+                    // An interface that is deleted and made again has a new index.
+                    trains.ifindex = netdev.ifindex;
                 }
                 attachment.outlets.port = Arc::new(port);
             }

@@ -20,9 +20,9 @@ const STARVED_AT_MOST: Duration = Duration::from_millis(200);
 impl Core {
     /// Returns false if the packet should stay in its link and be offered again.
     #[inline(always)]
-    pub fn accept(&mut self, incoming: &Incoming) -> bool {
+    pub fn accept(&mut self, incoming: &Incoming, port_is_down: bool) -> bool {
         let qpn = incoming.packet.header.bth.destination;
-        if self.port_is_down {
+        if port_is_down {
             self.observer.counters.add(Counter::PortDown, 1);
             return true;
         }

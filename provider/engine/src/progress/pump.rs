@@ -26,7 +26,7 @@ impl Attachment {
         if let Some((file, bell)) = self.outlets.neighbours.loopback.take() {
             self.add_ring(core, file, bell);
         }
-        moved += self.inbox.receive(core, &self.outlets.port);
+        moved += self.inbox.receive(core, &self.outlets);
         if std::mem::take(&mut core.unannounced_write) && pumper == Pumper::Device {
             core.habits.lingers = Habits::LINGER_TRIES;
         }

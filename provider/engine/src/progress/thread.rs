@@ -25,10 +25,21 @@ const YIELD_AFTER: Duration = Duration::from_micros(4);
 const ROUNDS_PER_CLOCK: u32 = 8;
 /// The thread goes on ticking this long after its last work, so that a program's next post need not wake it.
 const PARK_AFTER: Duration = Duration::from_millis(8);
+/// So that a flood of connection requests does not stop the data.
+const NOTICES_AT_ONCE: usize = 16;
+const SURVEY_RETRY: Duration = Duration::from_millis(100);
 
 pub fn spawn(device: &'static Device, poller: Arc<Poller>, client: Arc<Client>) -> Result<JoinHandle<()>> {
-    let worker =
-        Worker { device, poller, client, activity: 0, next_review: Time(0), is_busy: false, last_work: Time(0) };
+    let worker = Worker {
+        device,
+        poller,
+        client,
+        activity: 0,
+        next_review: Time(0),
+        is_busy: false,
+        last_work: Time(0),
+        survey_due: None,
+    };
     let builder = std::thread::Builder::new().name("softverbs".into()).stack_size(512 * 1024);
     with_signals_blocked(|| builder.spawn(|| worker.run())).map_err(|error| {
         let errno = rustix::io::Errno::from_io_error(&error).unwrap_or(rustix::io::Errno::AGAIN);
@@ -75,6 +86,8 @@ struct Worker {
     /// Whether the program was polling then.
     is_busy: bool,
     last_work: Time,
+    /// When to look at the interfaces, which have changed.
+    survey_due: Option<Time>,
 }
 
 /// The device has been closed.
@@ -88,7 +101,7 @@ impl Worker {
         // Waiting fails only if the program closed our descriptor.
         while self.poller.wait(timeout, &mut ready).is_ok() {
             match self.handle(&ready).and_then(|()| self.work()) {
-                Ok(next) => timeout = next,
+                Ok(next) => timeout = next.into_iter().chain(self.survey_due.and(Some(SURVEY_RETRY))).min(),
                 Err(Detached) => return,
             }
         }
@@ -112,17 +125,31 @@ impl Worker {
                 }
                 Source::Interfaces => {
                     self.locked(|attachment, _| attachment.watcher.drain())?;
-                    let survey = PortView::survey(self.device.settings().profile.interface()).ok();
-                    self.locked(|attachment, core| attachment.adopt_survey(core, survey))?;
+                    self.survey_due = Some(Time(0));
                 }
                 Source::Notices => {
-                    while let Some(notice) = self.client.next_notice() {
+                    for notice in std::iter::from_fn(|| self.client.next_notice()).take(NOTICES_AT_ONCE) {
                         self.take_notice(notice)?;
                     }
                 }
             }
         }
-        Ok(())
+        if self.survey_due.is_some_and(|due| clock::now() >= due) { self.survey() } else { Ok(()) }
+    }
+
+    fn survey(&mut self) -> Result<(), Detached> {
+        match PortView::survey(self.device.settings().profile.interface()) {
+            // A shortage, of descriptors say, tells nothing of the link.
+            Err(error @ softverbs_host::Error::System { .. }) => {
+                self.device.explain(error);
+                self.survey_due = Some(clock::now() + SURVEY_RETRY);
+                Ok(())
+            }
+            survey => {
+                self.survey_due = None;
+                self.locked(|attachment, core| attachment.adopt_survey(core, survey.ok()))
+            }
+        }
     }
 
     fn take_notice(&self, notice: Notice) -> Result<(), Detached> {
@@ -135,6 +162,7 @@ impl Worker {
                 let answer = self.locked(|attachment, core| inspect::answer(attachment, core, &question))?;
                 self.client.answer(ticket, &answer);
             }
+            Notice::Trouble(error) => self.device.explain(error),
             Notice::GroupChanged(group) => {
                 self.locked(|attachment, _| drop(attachment.outlets.members.remove(&group)))?
             }

@@ -1,6 +1,5 @@
 //! The service's own traffic on port 4791: QP1, strays, and packets sent for members.
 
-use std::collections::hash_map::{Entry, HashMap};
 use std::os::fd::AsFd;
 
 use rustix::io::Errno;
@@ -10,7 +9,7 @@ use super::pool::Pool;
 use super::source::Source;
 use super::steering::{DISCARD, QP1};
 use crate::poller::Poller;
-use crate::udp::{MAX_TRAIN_LEN, Sender, Train};
+use crate::udp::{MAX_TRAIN_LEN, Senders, Train};
 
 /// How many trains are read from a socket before the loop attends to others, so that a flood starves nobody.
 const BURST: usize = 64;
@@ -18,15 +17,14 @@ const BURST: usize = 64;
 /// Open only while some member has an interface, and a moment longer.
 pub(super) struct Port {
     pub pool: Pool,
-    /// By interface index.
-    senders: HashMap<u32, Sender>,
+    senders: Senders,
 }
 
 impl Port {
     pub fn open(pool: Pool, poller: &Poller<Source>) -> Result<Self, Errno> {
         poller.watch(pool.receiver(QP1), Source::Qp1)?;
         poller.watch(pool.receiver(DISCARD), Source::Discard).inspect_err(|_| poller.unwatch(pool.receiver(QP1)))?;
-        Ok(Self { pool, senders: HashMap::new() })
+        Ok(Self { pool, senders: Senders::default() })
     }
 
     pub fn close(self, poller: &Poller<Source>) {
@@ -50,10 +48,7 @@ impl Port {
 
     /// Sends `packet`, which runs from the BTH through the padding, from the service's own source port and with an ICRC.
     pub fn send(&mut self, ifindex: u32, envelope: &Envelope, packet: &[u8]) -> Result<(), Errno> {
-        let sender = match self.senders.entry(ifindex) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Sender::open(ifindex)?),
-        };
+        let sender = self.senders.get(ifindex, 0, envelope)?;
         let envelope = Envelope { source_port: sender.port(), ..*envelope };
         let mut datagram = [packet, &[0; icrc::LEN]].concat();
         icrc::seal(&envelope, 0, &mut datagram);

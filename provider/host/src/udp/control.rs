@@ -25,10 +25,10 @@ impl Control {
         Self { bytes: [0; _], len: 0 }
     }
 
-    /// Appends a message whose data is `fields`, end to end.
-    pub fn push(&mut self, level: c_int, kind: c_int, fields: &[&[u8]]) {
-        let len = HEADER_LEN + fields.iter().map(|field| field.len()).sum::<usize>();
-        for field in [&len.to_ne_bytes()[..], &level.to_ne_bytes(), &kind.to_ne_bytes()].iter().chain(fields) {
+    #[inline(always)]
+    pub fn push(&mut self, level: c_int, kind: c_int, data: &[u8]) {
+        let len = HEADER_LEN + data.len();
+        for field in [&len.to_ne_bytes()[..], &level.to_ne_bytes(), &kind.to_ne_bytes(), data] {
             self.bytes[self.len..][..field.len()].copy_from_slice(field);
             self.len += field.len();
         }

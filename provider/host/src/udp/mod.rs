@@ -1,4 +1,4 @@
-//! RoCEv2 on plain UDP sockets. Each serves both IPv4 and IPv6, never blocks, and allocates nothing per call.
+//! RoCEv2 on plain UDP sockets. They never block, and allocate nothing per packet.
 //!
 //! Packets move in *trains*: equal-sized packets and at most one shorter last one, which cross the kernel as one.
 
@@ -13,7 +13,7 @@ use std::os::fd::OwnedFd;
 pub use receiver::{Receiver, Train};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
-pub use sender::Sender;
+pub use sender::{Sender, Senders};
 use softverbs_wire::UDP_PORT;
 
 use crate::sys;

@@ -228,6 +228,7 @@ impl Requester {
         let Some(timeout) = config.attributes.ack_timeout() else { return Ok(forsaken_at) };
         if now - since >= timeout {
             stall.silent_since = Some(now);
+            patience.restart();
             self.use_retry(config, adapter)?;
             self.window.shrink(0);
             self.go_back();

@@ -5,35 +5,44 @@ use std::time::Duration;
 use super::LinkState;
 use crate::Time;
 
-/// The packets that may be in flight. Go-back-N resends all of them after a loss, so losses shrink it.
+/// The packets that may be in flight. A loss shrinks it by a share and it grows back by a constant, so senders that
+/// meet at one receiver settle on equal parts of its buffer.
 #[derive(Debug)]
 pub(super) struct Window {
-    /// In eighths of a packet: each acknowledged packet adds one.
-    eighths: u32,
+    packets: u32,
+    /// The packets acknowledged since it last changed.
+    acknowledged: u32,
 }
 
 impl Window {
-    const LEAST: u32 = 8;
     const MOST: u32 = 1 << 16;
 
     #[inline]
     pub fn packets(&self) -> u32 {
-        self.eighths / 8
+        self.packets
     }
 
+    /// By two packets in a round trip, and more slowly while it is so small that the receiver must be crowded.
     #[inline]
     pub fn grow(&mut self, acknowledged: u32) {
-        self.eighths = (self.eighths + acknowledged).min(Self::MOST * 8);
+        self.acknowledged += acknowledged;
+        let step = (self.packets / 2).max(8);
+        if self.acknowledged >= step {
+            self.packets = (self.packets + self.acknowledged / step).min(Self::MOST);
+            self.acknowledged %= step;
+        }
     }
 
+    /// One loss among a few packets says little, so only a run of them takes it below nine.
     pub fn shrink(&mut self, in_flight: u32) {
-        self.eighths = (self.packets().min(in_flight) * 3 / 4).max(Self::LEAST) * 8;
+        let used = self.packets.min(in_flight.max(12));
+        *self = Window { packets: (used * 3 / 4).max(1), acknowledged: 0 };
     }
 }
 
 impl Default for Window {
     fn default() -> Self {
-        Window { eighths: Self::MOST * 8 }
+        Window { packets: Self::MOST, acknowledged: 0 }
     }
 }
 
@@ -81,6 +90,11 @@ impl Patience {
         // The next answer may be to the probe, so it times nothing.
         self.timing = None;
         self.doublings = (self.doublings + 1).min(15);
+    }
+
+    /// At a timeout: a crowded receiver may need several tries, and there are few timeouts.
+    pub fn restart(&mut self) {
+        self.doublings = self.doublings.min(4);
     }
 
     /// For an answer that shows a real loss: the probes were not too early.

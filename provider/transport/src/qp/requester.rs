@@ -186,7 +186,7 @@ impl Requester {
         if packet < self.sent {
             return self.awaited.iter().find(|&&end| end > packet).map_or(rest, |end| (end - packet) as u32);
         }
-        if limit.is_some() { rest.min(mtu.packets(READ_PIECE_BYTES)) } else { rest }
+        if limit.is_some() { rest.min(mtu.packets(READ_PIECE_BYTES)).min(self.window.packets()) } else { rest }
     }
 
     /// Repeats the oldest and the newest packet in flight. Whatever was lost, the answers set things going again,
