@@ -45,7 +45,6 @@ impl ServiceId {
 pub struct IpHeader {
     pub source: Gid,
     pub source_port: u16,
-    /// Its family is that of the header.
     pub destination: Gid,
 }
 
@@ -67,7 +66,7 @@ impl IpHeader {
 
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
         // An IPv4 address follows twelve zeros here, and not the prefix of a mapped address.
-        let (family, padding) = if self.destination.is_ipv4() { (4, 12) } else { (6, 0) };
+        let (family, padding) = if self.source.is_ipv4() && self.destination.is_ipv4() { (4, 12) } else { (6, 0) };
         let mut bytes = [0; Self::LEN];
         bytes[1] = family << 4;
         bytes[2..4].copy_from_slice(&self.source_port.to_be_bytes());
@@ -93,6 +92,12 @@ mod tests {
             changed[index] = value;
             assert_eq!(IpHeader::parse(&changed), None);
         }
+    }
+
+    #[test]
+    fn a_mapped_address_beside_an_ipv6_one_loses_nothing() {
+        let header = IpHeader { source: Gid([1; 16]), source_port: 9, destination: IpAddr::from([10, 0, 0, 1]).into() };
+        assert_eq!(IpHeader::parse(&header.to_bytes()), Some(header));
     }
 
     #[test]
