@@ -152,8 +152,8 @@ impl Posted {
         let to = if config.service == Service::Ud { &self.datagram } else { &config.peer };
         let mtu = config.attributes.mtu.bytes();
         let offset = piece.index * mtu;
-        let piece_len = (self.len - offset).min(piece.span * mtu);
         let ends = piece.index + piece.span == self.packets;
+        let piece_len = if ends { self.len - offset } else { piece.span * mtu };
 
         let (position, payload_len) = match work {
             Work::Send(_) | Work::Write { .. } => (Position::new(piece.index == 0, ends), piece_len as usize),

@@ -263,6 +263,14 @@ fn a_send_error_stops_only_the_send_queue_of_a_datagram_qp() {
 }
 
 #[test]
+fn a_datagram_is_not_cut_short_when_the_ports_mtu_shrinks_under_it() {
+    let mut a = Node::new(Service::Ud, Attributes { mtu: Mtu::Bytes512, ..attributes() });
+    a.post(SEND, &[sge(0, 2 * MTU)]);
+    a.modify(Mask::STATE, Attributes { state: State::Rts, ..attributes() }).unwrap();
+    assert_eq!(Packet::parse(&a.output()[0]).unwrap().payload.len(), 2 * MTU);
+}
+
+#[test]
 fn a_drain_finishes_what_has_begun_and_begins_nothing() {
     let (mut a, mut b) = (Node::rc(), Node::rc());
     a.post(read(0), &[]);
