@@ -175,6 +175,19 @@ impl Connection {
         }
     }
 
+    /// Whether commands and events can lead to this. A copy that comes from another process may be anything.
+    pub(super) fn is_possible(&self) -> bool {
+        use {Role::*, State::*};
+        let is_replied = self.reply.is_some();
+        let fits = match (self.role, self.state) {
+            (_, Closed) => true,
+            (Active, ReqSent) | (Passive, ReqReceived) => !is_replied,
+            (Active, RepReceived) | (Passive, RepSent) | (_, Established | DreqSent | DreqReceived) => is_replied,
+            (Active, ReqReceived | RepSent) | (Passive, ReqSent | RepReceived) => false,
+        };
+        fits && self.id != CommId(0) && (self.request().is_some() || !is_replied)
+    }
+
     /// Carries out a command, and returns the message that it sends.
     pub fn obey(&mut self, command: &Command) -> Result<Option<Message>, WrongState> {
         use {Command::*, State::*};

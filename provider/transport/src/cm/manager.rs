@@ -122,9 +122,9 @@ impl<Owner: Copy> Manager<Owner> {
         self.resuming_until = now + RESUMPTION;
     }
 
-    /// Takes over a connection from its owner's copy. Returns false if its ID is taken.
+    /// Takes over a connection from its owner's copy. Returns false if its ID is taken or it makes no sense.
     pub fn resume(&mut self, now: Time, owner: Owner, connection: Connection) -> bool {
-        if self.entries.contains_key(&connection.id) {
+        if self.entries.contains_key(&connection.id) || !connection.is_possible() {
             return false;
         }
         self.insert(now, owner, connection);
@@ -299,6 +299,8 @@ impl<Owner: Copy> Manager<Owner> {
                 let farewell = self.entry(id).farewell.as_deref().copied();
                 self.send(id, Some(farewell.or(otherwise).ok_or(Ignored::Unexpected(state))?));
             }
+            // Nobody waits for a released connection, and its peer must not be able to keep it here for ever.
+            Reaction::Wait(_) if self.owner(id).is_none() => return Err(Ignored::Unexpected(state)),
             Reaction::Wait(exponent) => {
                 let wait = timeout(exponent.min(SERVICE_TIMEOUT)) + self.entry(id).retry_policy().0;
                 self.set_deadline(id, Some(now + wait));

@@ -7,7 +7,7 @@ use softverbs_transport::cm::{
     Command, Connection, Event, HALF_OPEN_LIMIT, Ignored, LINGER_LIMIT, Link, Manager, Opening, Output, Route, State,
     WrongState,
 };
-use softverbs_wire::cm::{CommId, Drep, Dreq, Message, Rej, RejectReason, Rep, Req, Rtu};
+use softverbs_wire::cm::{CommId, Drep, Dreq, Message, Mra, Rej, RejectReason, Rep, Req, Rtu, Subject};
 
 use crate::world::{rejection, reply, request, route};
 
@@ -194,6 +194,38 @@ fn nothing_is_refused_while_owners_may_still_resume() {
     assert_eq!(bench.receive_by(route(), dreq), Err(Ignored::NoConnection));
     bench.now = bench.now + Duration::from_secs(3);
     assert!(matches!(sent(&bench.receive(dreq))[..], [Message::Drep(_)]));
+}
+
+#[test]
+fn a_copy_in_an_impossible_state_is_not_resumed() {
+    let mut bench = Bench::new();
+    let real = Connection { id: CommId(9), ..bench.open(1) };
+    // Accepting this one would replace the peer's QP behind the manager's back.
+    let reply = Some(Rep { guid: request(5).guid, ..reply(5) });
+    for copy in [
+        Connection { state: State::ReqReceived, reply, ..real },
+        Connection { state: State::Established, ..real },
+        Connection { id: CommId(0), ..real },
+    ] {
+        if bench.manager.resume(bench.now, (), copy) {
+            let _ = bench.manager.handle_command(bench.now, copy.id, &Command::Accept(Rep::default()));
+            bench.obey(copy.id, Command::Release);
+            bench.manager.handle_timeout(bench.now + Duration::from_secs(1000));
+            bench.incoming(peer_request(5));
+        }
+        assert_eq!(bench.manager.held(), 1, "{copy:?}");
+    }
+    assert!(bench.manager.resume(bench.now, (), real));
+}
+
+#[test]
+fn a_peer_cannot_keep_a_released_connection_waiting() {
+    let mut bench = Bench::new();
+    let id = bench.established(peer_request(1));
+    bench.obey(id, Command::Release);
+    let local_id = peer_request(1).local_id;
+    let mra = Mra { local_id, remote_id: id, subject: Subject::OTHER, service_timeout: 31, ..Mra::default() };
+    assert_eq!(bench.receive_by(route(), mra), Err(Ignored::Unexpected(State::DreqSent)));
 }
 
 #[test]
