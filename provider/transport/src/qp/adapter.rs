@@ -117,7 +117,7 @@ pub enum QpEvent {
     LastWqeReached,
 }
 
-/// The device, as one QP sees it. Ranges of no bytes never reach it, so their keys are not checked; only a flush's do.
+/// The device, as one QP sees it. Except in a flush, a range of no bytes never reaches it, so its key is not checked.
 pub trait Adapter {
     fn check(&mut self, range: Sge, purpose: Purpose) -> Result<(), Denial>;
     fn read(&mut self, key: u32, address: u64, purpose: Purpose, into: &mut [u8]) -> Result<(), Denial>;

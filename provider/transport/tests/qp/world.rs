@@ -35,6 +35,8 @@ pub struct World {
     pub faults: Faults,
     /// The percentage of packets that meet congestion.
     congestion: u8,
+    /// Whether a sender can tell that its packets have been read.
+    is_ring: bool,
     /// The network goes dead after this many packets.
     pub lifetime: usize,
     /// By arrival time and order of sending.
@@ -74,6 +76,7 @@ impl World {
             programs,
             faults: Faults { loss, duplication, delay, corruption },
             congestion,
+            is_ring: rng.bool(),
             lifetime: usize::MAX,
             in_transit: BTreeMap::new(),
             sent: 0,
@@ -97,7 +100,8 @@ impl World {
             else {
                 return;
             };
-            now = next;
+            // A process that is off its CPU finds many packets at once.
+            now = next + Duration::from_micros(if self.rng.u8(..8) == 0 { self.rng.u64(..500) } else { 0 });
             while let Some(entry) = self.in_transit.first_entry().filter(|entry| entry.key().0 <= now) {
                 let Transit { to, packet, is_marked } = entry.remove();
                 let envelope = Envelope { traffic_class: 0b11 * u8::from(is_marked), ..attributes().address.envelope };
@@ -120,7 +124,13 @@ impl World {
 
     /// Posts a little, now and then pauses the send queue, and sends what the link takes. Returns when to come again.
     fn take_turn(&mut self, side: usize, now: Time) -> Option<Time> {
-        let link = if self.is_perfect() { LinkState::Lossless } else { LinkState::Lossy };
+        let is_unread = self.in_transit.values().any(|transit| transit.to != side);
+        let link = match (self.is_perfect(), self.is_ring, is_unread) {
+            (true, _, true) => LinkState::Unread,
+            (true, _, false) => LinkState::Lossless,
+            (false, true, false) => LinkState::LossyAndRead,
+            (false, ..) => LinkState::Lossy,
+        };
         let (node, program, rng) = (&mut self.nodes[side], &self.programs[side], &mut self.rng);
         while let Some(Step { work, flags, list, .. }) = program.get(self.posted[side])
             && rng.u8(..4) != 0
