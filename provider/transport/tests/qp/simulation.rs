@@ -140,14 +140,16 @@ fn check_reliable(mut world: World) {
         let [own_device, peer_device] = [side, 1 - side].map(|side| &world.nodes[side].device);
         for step in &program[outcome.succeeded..reach] {
             peer.concede(footprint(step).as_slice(), peer_device);
-            if !step.work.carries_data() {
-                own.concede(&Vec::from_iter(step.list.iter().copied().filter(|sge| sge.key == KEY)), own_device);
-            }
         }
+        // Its buffers are undefined even if it is the spoiled one, but only those that have a good key.
+        let usable = |list: &[Sge]| Vec::from_iter(list.iter().copied().filter(|sge| sge.key == KEY));
         for step in program.iter().take(reach + 1).skip(outcome.succeeded) {
-            let has_begun = !matches!(step.flaw, Some(Status::LocalProtection | Status::RemoteOperation));
-            if let (Work::Send(_), Some(receive), true) = (step.work, &step.receive, has_begun) {
-                peer.concede(receive, peer_device);
+            match (step.work, &step.receive) {
+                (Work::Read { .. } | Work::Atomic { .. }, _) => own.concede(&usable(&step.list), own_device),
+                (Work::Send(_), Some(receive)) if step.flaw != Some(Status::LocalProtection) => {
+                    peer.concede(&usable(receive), peer_device);
+                }
+                _ => {}
             }
         }
     }
