@@ -6,7 +6,7 @@
 //! A copy stores its last 8 bytes (4, 2 or 1 if it is shorter) last and in one piece, as programs that spin on the
 //! end of a message expect.
 
-use std::arch::global_asm;
+use std::arch::{asm, global_asm};
 
 /// The relocations that fill in the address of an imported function: GLOB_DAT and JUMP_SLOT.
 #[cfg(target_arch = "x86_64")]
@@ -143,6 +143,14 @@ pub fn finish_streaming() {
     unsafe { std::arch::x86_64::_mm_sfence() }
 }
 
+/// Starts to take a cache line from whichever core has it.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn prefetch_for_writing(line: *const u8) {
+    // SAFETY: a prefetch changes nothing and cannot fault.
+    unsafe { asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) }
+}
+
 #[cfg(target_arch = "x86_64")]
 pub fn program_counter(context: &mut libc::ucontext_t) -> &mut i64 {
     &mut context.uc_mcontext.gregs[libc::REG_RIP as usize]
@@ -220,6 +228,13 @@ pub fn has_wide_vectors() -> bool {
 /// Streaming is an ordinary copy here.
 #[cfg(target_arch = "aarch64")]
 pub fn finish_streaming() {}
+
+#[cfg(target_arch = "aarch64")]
+#[inline(always)]
+pub fn prefetch_for_writing(line: *const u8) {
+    // SAFETY: a prefetch changes nothing and cannot fault.
+    unsafe { asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) }
+}
 
 #[cfg(target_arch = "aarch64")]
 pub fn program_counter(context: &mut libc::ucontext_t) -> &mut u64 {

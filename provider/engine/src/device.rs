@@ -40,6 +40,8 @@ pub(crate) struct Pulse {
     pub activity: AtomicU64,
     /// Since the program last asked for an event or lost its lease.
     pub empty_polls: AtomicU32,
+    /// Whether the last yield let another thread run. If so, spinning only keeps the peer from answering.
+    pub core_is_shared: AtomicBool,
     /// The futex on which pollers nap.
     pub alarm: AtomicU32,
 }

@@ -26,8 +26,15 @@ const ENVELOPE_LEN: usize = 40;
 pub const SIZES: std::ops::RangeInclusive<usize> = 64 * 1024..=4 * 1024 * 1024;
 /// Kept free for ACKs, so that data in one direction never holds up the answers to the other.
 const CONTROL_RESERVE: usize = 16 * 1024;
-/// Each end shows the other what it has done at least this often, so that both work on a long message at once.
+/// The reader frees space this often, so that both ends work on a long message at once.
 const PUBLISH_EVERY: u64 = 32 * 1024;
+/// The writer shows its records this many bytes at a time. A reader on its heels would take each line from it twice,
+/// and streamed bytes have to be waited for.
+const CACHED_AT_ONCE: u64 = 4 * 1024;
+const STREAMED_AT_ONCE: u64 = 32 * 1024;
+
+/// Lines are still in the reader's cache from the last lap. After a short record the writer claims some ahead of it.
+const PREFETCH_AHEAD: usize = 2048;
 
 const PACKET: u64 = 1;
 const CORRUPTED_PACKET: u64 = 2;
@@ -155,8 +162,7 @@ pub struct Writer {
     consumed: u64,
     envelope: Envelope,
     reserved: usize,
-    /// The stamp of a streamed record, and its place. Waiting for streamed bytes is slow, so one wait serves that
-    /// record and those after it, which the reader cannot reach before it.
+    /// The place and stamp of the first record that the reader may not see yet. It hides those after it too.
     withheld: Option<(Cursor, u64)>,
 }
 
@@ -211,18 +217,14 @@ impl Writer {
         self.space(self.reserved)
     }
 
-    /// A packet that was filled by streaming may stay hidden until [`Writer::release`].
+    /// The packet may stay hidden until [`Writer::release`].
     #[inline(always)]
     pub fn commit(&mut self, corrupted: bool, stores: Stores) {
-        let stamp = stamp(if corrupted { CORRUPTED_PACKET } else { PACKET }, self.reserved);
-        let is_streamed = stores == Stores::Streaming && self.reserved >= Stores::STREAMED_FROM;
-        if is_streamed && self.withheld.is_none() {
-            self.withheld = Some((self.cursor, stamp));
-            self.append(0, record_len(self.reserved));
-        } else {
-            self.append(stamp, record_len(self.reserved));
-        }
-        if self.withheld.is_some_and(|(from, _)| self.cursor.position - from.position >= PUBLISH_EVERY) {
+        let mut stamp = stamp(if corrupted { CORRUPTED_PACKET } else { PACKET }, self.reserved);
+        let (first, _) = *self.withheld.get_or_insert_with(|| (self.cursor, std::mem::take(&mut stamp)));
+        self.append(stamp, record_len(self.reserved));
+        let most = if stores == Stores::Streaming { STREAMED_AT_ONCE } else { CACHED_AT_ONCE };
+        if self.cursor.position - first.position >= most {
             self.release();
         }
     }
@@ -264,6 +266,12 @@ impl Writer {
         self.mapping.stamp(next.offset).store(0, Ordering::Relaxed);
         self.mapping.stamp(self.cursor.offset).store(stamp, Ordering::Release);
         self.cursor = next;
+        let ahead = next.offset + PREFETCH_AHEAD;
+        if bytes <= PREFETCH_AHEAD && ahead < self.mapping.capacity {
+            for offset in (ahead - bytes..ahead).step_by(LINE) {
+                arch::prefetch_for_writing(self.mapping.at(offset, LINE));
+            }
+        }
     }
 
     /// Whether the reader must be woken. Needs a full fence after the last commit.

@@ -44,7 +44,7 @@ pub enum Stores {
 }
 
 impl Stores {
-    pub const STREAMED_FROM: usize = 1024;
+    const STREAMED_FROM: usize = 1024;
 
     #[inline(always)]
     pub fn read(self, address: u64, into: &mut [u8]) -> Result<(), Denial> {

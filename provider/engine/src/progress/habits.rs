@@ -75,6 +75,12 @@ impl Habits {
         self.end_burst();
     }
 
+    /// Before it answers, a program may well drain its CQ and look at another.
+    #[inline]
+    pub fn is_recent(&self, pump: u64) -> bool {
+        self.pumps - pump <= 3
+    }
+
     #[inline]
     pub fn end_burst(&mut self) {
         if self.posts_since_pump != 0 {

@@ -11,6 +11,7 @@ mod habits;
 mod program;
 mod pump;
 mod schedule;
+mod shift;
 pub mod thread;
 mod timers;
 mod turn;

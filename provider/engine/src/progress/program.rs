@@ -33,12 +33,14 @@ impl Attachment {
         // A look at a socket takes as long as several at rings.
         let weight = if self.outlets.trains.is_some() { 2 } else { 1 };
         core.habits.idle_pumps = if moved == 0 { core.habits.idle_pumps.saturating_add(weight) } else { 0 };
-        if moved <= 8 && !core.habits.pumps.is_multiple_of(PUMPS_PER_CLOCK) || !core.schedule.held_acks.is_empty() {
+        let core_is_shared = pulse.core_is_shared.load(Relaxed);
+        let is_time_to_look = moved > 8 || core_is_shared || core.habits.pumps.is_multiple_of(PUMPS_PER_CLOCK);
+        if !is_time_to_look || !core.schedule.held_acks.is_empty() {
             return false;
         }
         let now = clock::now();
         self.run_timers(core, now);
-        core.is_spinning(now)
+        core.is_spinning(now, core_is_shared)
     }
 
     /// Sends what was just posted, unless it can wait for the rest of a burst.
@@ -47,7 +49,7 @@ impl Attachment {
         let Some(qp) = core.qps.find(qpn) else { return };
         let habits = &mut core.habits;
         if let Some(asked_at) = qp.standing.asked_at.take() {
-            qp.standing.answers_at_once = asked_at == habits.pumps;
+            qp.standing.answers_at_once = habits.is_recent(asked_at);
         }
         (qp.standing.awaits_write, habits.awaits_write) = (is_write, is_write);
         core.schedule.make_ready(qp);

@@ -15,12 +15,28 @@ pub enum Pumper {
     Device,
 }
 
+impl Core {
+    /// Whether the program has gone on polling instead of answering. Its QPs' ACKs are then no longer held.
+    fn answers_are_overdue(&mut self) -> bool {
+        let mut are_overdue = false;
+        for &qpn in &self.schedule.held_acks {
+            if let Some(qp) = self.qps.find(qpn) {
+                qp.standing.answers_at_once &= qp.standing.asked_at.is_some_and(|pump| self.habits.is_recent(pump));
+                are_overdue |= !qp.standing.answers_at_once;
+            }
+        }
+        are_overdue
+    }
+}
+
 impl Attachment {
     /// Returns how many packets came and went.
     #[inline]
     pub fn pump(&mut self, core: &mut Core, pumper: Pumper) -> u32 {
         let mut moved = 0;
-        if !core.schedule.ready.is_empty() || !core.schedule.held_acks.is_empty() {
+        let gives_up_acks =
+            !core.schedule.held_acks.is_empty() && (pumper == Pumper::Device || core.answers_are_overdue());
+        if gives_up_acks || !core.schedule.ready.is_empty() {
             moved += self.transmit(core);
         }
         if let Some((file, bell)) = self.outlets.neighbours.loopback.take() {

@@ -23,7 +23,7 @@ pub struct Standing {
     pub route: Option<Route>,
     /// The program's pump count when a request last came for it, until it posts.
     pub asked_at: Option<u64>,
-    /// Whether its program answered the last request before polling again.
+    /// Whether its program answered the last request within a few polls.
     pub answers_at_once: bool,
     /// Whether its last post was a WRITE, and no WRITE has come for it since.
     pub awaits_write: bool,

@@ -9,22 +9,14 @@ use softverbs_host::client::{Client, Notice};
 use softverbs_host::interfaces::PortView;
 use softverbs_transport::Time;
 
-use super::program::LEASE_AFTER;
-use super::{Attachment, Pumper};
+use super::Attachment;
+use super::shift::{Next, Shift, TICK};
 use crate::device::Core;
 use crate::link::{Poller, Source};
 use crate::{Device, Error, Result, clock, inspect};
 
-const TICK: Duration = Duration::from_millis(1);
 /// The pumps and packets in a tick that renew the program's lease.
 const BUSY_FROM: u64 = 24;
-/// After a one-sided request the next usually follows soon, and waking up would take longer than serving it.
-const SPIN: Duration = Duration::from_micros(60);
-/// While it spins, it lets others have the core after this long with nothing to do.
-const YIELD_AFTER: Duration = Duration::from_micros(4);
-const ROUNDS_PER_CLOCK: u32 = 8;
-/// The thread goes on ticking this long after its last work, so that a program's next post need not wake it.
-const PARK_AFTER: Duration = Duration::from_millis(8);
 /// So that a flood of connection requests does not stop the data.
 const NOTICES_AT_ONCE: usize = 16;
 const SURVEY_RETRY: Duration = Duration::from_millis(100);
@@ -193,60 +185,18 @@ impl Worker {
             self.locked(|_, core| take_over(core, self.device, start))?;
         }
 
-        let (mut spin_until, mut last_work) = (start, self.last_work);
-        let (mut idle_rounds, mut is_spinning, mut idle_since) = (1u32, false, start);
-        let sleep = loop {
-            let (mut is_idle, mut should_yield) = (false, false);
-            let sleep = self.locked(|attachment, core| {
-                attachment.thread_is_parked = false;
-                if pulse.is_leased.load(Relaxed) || pulse.empty_polls.load(Relaxed) >= LEASE_AFTER {
-                    attachment.grant_lease(pulse);
-                    return Some(Some(TICK));
+        let mut shift = Shift::begin(start, self.last_work);
+        loop {
+            match self.locked(|attachment, core| shift.round(attachment, core, pulse))? {
+                Next::Sleep(timeout) => {
+                    self.last_work = shift.last_work;
+                    return Ok(timeout);
                 }
-                let completions = core.resources.completions;
-                is_idle = attachment.pump(core, Pumper::Device) == 0;
-                // Without a usable TSC, a look at the clock takes longer than a pump.
-                if is_idle && is_spinning && !idle_rounds.is_multiple_of(ROUNDS_PER_CLOCK) {
-                    return None;
-                }
-                let now = clock::now();
-                if !is_idle || core.schedule.is_touched {
-                    last_work = now;
-                }
-                should_yield = is_idle && now - idle_since >= YIELD_AFTER;
-                if should_yield || !is_idle {
-                    idle_since = now;
-                }
-                attachment.run_timers(core, now);
-                core.schedule.wants_thread = false;
-                if !is_idle {
-                    // After a completion the program will want the core.
-                    let wakes_program = core.resources.completions != completions || core.habits.lingers != 0;
-                    let is_crowded = !core.habits.yield_is_cheap.holds();
-                    spin_until = if wakes_program || is_crowded { now } else { now + SPIN };
-                }
-                is_spinning = now < spin_until;
-                if is_spinning {
-                    attachment.inbox.stop_listening();
-                } else if attachment.listen(core) {
-                    let deadline = attachment.next_deadline(core, now).map(|deadline| deadline - now);
-                    attachment.thread_is_parked =
-                        now - last_work >= PARK_AFTER && deadline.is_none_or(|deadline| deadline > TICK);
-                    core.observer.deadlines_are_known();
-                    return Some(if attachment.thread_is_parked { deadline } else { Some(TICK) });
-                }
-                // Notices and closed bells must not wait for the traffic to end.
-                (now - start >= TICK).then_some(Some(Duration::ZERO))
-            })?;
-            idle_rounds = if is_idle { idle_rounds + 1 } else { 1 };
-            match sleep {
-                Some(sleep) => break sleep,
-                None if should_yield || pulse.is_contended() => self.device.yield_core(),
-                None => {}
+                Next::Yield => self.device.yield_core(),
+                Next::Round if pulse.is_contended() => self.device.yield_core(),
+                Next::Round => {}
             }
-        };
-        self.last_work = last_work;
-        Ok(sleep)
+        }
     }
 }
 

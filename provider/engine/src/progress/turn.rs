@@ -79,7 +79,9 @@ impl Attachment {
     #[inline(always)]
     fn hold_ack(&self, qp: &QueuePair, schedule: &mut Schedule) -> bool {
         let slot = schedule.held_acks.len();
-        let may_hold = qp.standing.answers_at_once && !qp.transport.has_requests() && slot < HeldAcks::SLOTS;
+        // A second request shows that the peer is not waiting for an answer.
+        let has_slot = slot < HeldAcks::SLOTS && !schedule.held_acks.contains(&qp.home.qpn);
+        let may_hold = qp.standing.answers_at_once && !qp.transport.has_requests() && has_slot;
         let Some(ack) = qp.transport.lone_ack().filter(|_| may_hold) else { return false };
         let mut bytes = [0; 16];
         ack.emit(0, &mut bytes);

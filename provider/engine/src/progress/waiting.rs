@@ -1,6 +1,8 @@
 //! How a program's thread waits. A spinning program can keep the peer that it waits for off the core, and a sleeping
 //! one pays for two wake-ups where it could have taken the packet itself.
 
+use std::cell::Cell;
+use std::ffi::c_long;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -20,6 +22,8 @@ const REST_AFTER: u32 = 40;
 const SPINNING_WITHIN: Duration = Duration::from_micros(80);
 /// A yield that takes this long went to a process that will not give the core back soon.
 const COSTLY_YIELD: Duration = Duration::from_micros(500);
+/// A yield that is quicker than this went to nobody.
+const SHORTEST_SWITCH: Duration = Duration::from_nanos(1500);
 /// The program may be polling other things too.
 const LONGEST_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000 };
 /// How long a thread looks for its completion event before it sleeps.
@@ -27,6 +31,18 @@ const EVENT_WAIT: Duration = Duration::from_micros(100);
 /// How long a poll waits for the peer's WRITE. On a busy machine the peer first has to get a core.
 const LINGER: Duration = Duration::from_micros(100);
 const LINGER_WHEN_CROWDED: Duration = Duration::from_millis(2);
+
+/// Whether another thread has taken this one's core since the last call.
+fn was_switched_out() -> bool {
+    thread_local!(static SWITCHES: Cell<c_long> = const { Cell::new(0) });
+    // SAFETY: zeros are a valid `rusage`, and the call only fills it in.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage
+    };
+    SWITCHES.replace(usage.ru_nivcsw) != usage.ru_nivcsw
+}
 
 impl Core {
     /// Changes whenever a poller might have something new to see.
@@ -37,9 +53,9 @@ impl Core {
 
     /// For each look at the clock in a poll. Returns whether the program is spinning in vain.
     #[inline]
-    pub(super) fn is_spinning(&mut self, now: Time) -> bool {
+    pub(super) fn is_spinning(&mut self, now: Time, core_is_shared: bool) -> bool {
         let is_tight = self.habits.last_look.replace(now).is_some_and(|then| now - then < SPINNING_WITHIN);
-        is_tight && self.habits.idle_pumps >= REST_AFTER
+        is_tight && self.habits.idle_pumps >= if core_is_shared { 1 } else { REST_AFTER }
     }
 
     #[inline(always)]
@@ -75,6 +91,7 @@ impl Device {
         let start = clock::now();
         sched_yield();
         let now = clock::now();
+        self.pulse.core_is_shared.store(now - start >= SHORTEST_SWITCH && was_switched_out(), Relaxed);
         if now - start >= COSTLY_YIELD {
             self.lock().core.habits.yield_is_cheap.fail(now);
         }
@@ -137,12 +154,13 @@ impl Device {
             }
             // A long message is worth waiting for. Its packets take longer than this, so that the wait has an end.
             start = start + Duration::from_nanos(u64::from(moved) * 40);
-            if moved != 0 || round.is_multiple_of(8) {
+            let core_is_shared = self.pulse.core_is_shared.load(Relaxed);
+            if moved != 0 || core_is_shared || round.is_multiple_of(8) {
                 let now = clock::now();
                 attachment.run_timers(core, now);
                 if now - start >= patience(core) {
                     break;
-                } else if moved == 0 && round >= REST_AFTER || self.pulse.is_contended() {
+                } else if moved == 0 && (core_is_shared || round >= REST_AFTER) || self.pulse.is_contended() {
                     self.rest(state);
                     state = self.lock();
                 }
