@@ -179,8 +179,10 @@ impl Holdings {
     fn is_within(&self, earlier: &Holdings) -> bool {
         /// A queue may yet reach a depth that it had not needed before.
         const SLACK_KIB: u64 = 512;
+        /// The socket that led to a visitor is closed when another is opened, at least a second later.
+        const SLACK_SOCKETS: usize = 4;
         self.private_kib <= earlier.private_kib + SLACK_KIB
-            && self.descriptors <= earlier.descriptors
+            && self.descriptors <= earlier.descriptors + SLACK_SOCKETS
             && self.rings <= earlier.rings
     }
 }
@@ -230,7 +232,7 @@ fn a_soak_under_faults_leaves_memory_and_descriptors_flat() {
     println!("four ranks and two host services, after {:.0?}: {warm:?}", began.elapsed());
     for tenths in if is_full_size() { 2..=10 } else { 10..=10 } {
         let epochs = run_until(&mut ranks, duration * tenths / 10);
-        // A visitor's ring and sockets go only once its death has been noticed.
+        // A visitor's rings go only once its death has been noticed.
         let (deadline, mut now) = (Instant::now() + Duration::from_secs(30), survey());
         let is_flat = |now: &[Holdings]| now.iter().zip(&warm).all(|(now, warm)| now.is_within(warm));
         while !is_flat(&now) && Instant::now() < deadline {
