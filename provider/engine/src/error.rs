@@ -25,7 +25,7 @@ impl Error {
 
     /// For `map_err`: `action` completes "cannot ...".
     pub fn system(action: &'static str) -> impl Fn(Errno) -> Error + Copy {
-        move |errno| Error::new(errno, format_args!("cannot {action}: {errno}"))
+        move |errno| Error::new(errno, format_args!("cannot {action}: {}", softverbs_host::Advised(errno)))
     }
 
     pub fn errno(&self) -> Errno {

@@ -15,6 +15,7 @@ mod memory;
 mod objects;
 mod progress;
 pub mod settings;
+pub mod stderr;
 mod verb;
 mod verbs;
 
@@ -24,9 +25,10 @@ pub use device::Device;
 pub use diagnosis::counters::COUNTER_NAMES;
 pub use diagnosis::inspect;
 pub use error::{Error, Result};
-pub use event_queue::EventQueue;
+pub use event_queue::{Event, EventQueue};
 pub use link::ring;
 pub use memory::guarded::Stores;
+pub use memory::mapping_hint;
 pub use objects::{Ah, AsyncEvent, Channel, Cq, Dm, EventCounts, Mr, Mw, Pd, Srq, SrqEvent};
 pub use settings::Settings;
 pub use softverbs_host::Uncancellable;
@@ -36,6 +38,6 @@ pub use softverbs_transport::qp::{
 };
 pub use verb::Verb;
 pub use verbs::{
-    Context, CqOptions, CqPoller, DatagramTarget, Port, QpCaps, QpOptions, QpStatus, ReceivePoster, Registration,
-    SendPoster, SrqCaps, Translation,
+    Context, CqOptions, CqPoller, DatagramTarget, PORT, Port, QpCaps, QpOptions, QpStatus, ReceivePoster, Registration,
+    SendPoster, SrqCaps, Translation, check_port,
 };

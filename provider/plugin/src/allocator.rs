@@ -8,7 +8,8 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::ptr;
 
 use dlmalloc::Dlmalloc;
-use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use softverbs_engine::mapping_hint;
 
 use crate::lock::Lock;
 
@@ -60,31 +61,23 @@ unsafe impl GlobalAlloc for Heap {
         let (size, align) = (layout.size(), layout.align());
         // SAFETY: the caller owns `block`, allocated with `layout`, and vouches for `new_size`.
         unsafe {
-            match (has_own_mapping(size, align), has_own_mapping(new_size, align)) {
-                (true, true) => remap(block, size, new_size, MremapFlags::MAYMOVE),
-                (false, false) => SMALL.with(|heap| heap.realloc(block, size, align, new_size)),
-                _ => {
-                    let moved = self.alloc(Layout::from_size_align_unchecked(new_size, align));
-                    if !moved.is_null() {
-                        ptr::copy_nonoverlapping(block, moved, size.min(new_size));
-                        self.dealloc(block, layout);
-                    }
-                    moved
-                }
+            if !has_own_mapping(size.max(new_size), align) {
+                return SMALL.with(|heap| heap.realloc(block, size, align, new_size));
             }
+            let moved = self.alloc(Layout::from_size_align_unchecked(new_size, align));
+            if !moved.is_null() {
+                ptr::copy_nonoverlapping(block, moved, size.min(new_size));
+                self.dealloc(block, layout);
+            }
+            moved
         }
     }
 }
 
 fn map(size: usize) -> *mut u8 {
-    // SAFETY: the kernel picks an unused address.
-    unsafe { mm::mmap_anonymous(ptr::null_mut(), size, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) }
+    // SAFETY: the address is only a hint, so the kernel picks an unused one.
+    unsafe { mm::mmap_anonymous(mapping_hint(size), size, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) }
         .map_or(ptr::null_mut(), |start| start.cast())
-}
-
-unsafe fn remap(start: *mut u8, size: usize, new_size: usize, flags: MremapFlags) -> *mut u8 {
-    // SAFETY: the caller owns the mapping.
-    unsafe { mm::mremap(start.cast(), size, new_size, flags) }.map_or(ptr::null_mut(), |start| start.cast())
 }
 
 unsafe fn unmap(start: *mut u8, size: usize) -> bool {
@@ -102,10 +95,9 @@ unsafe impl dlmalloc::Allocator for Pages {
         (start, if start.is_null() { 0 } else { size }, 0)
     }
 
-    fn remap(&self, start: *mut u8, size: usize, new_size: usize, can_move: bool) -> *mut u8 {
-        let flags = if can_move { MremapFlags::MAYMOVE } else { MremapFlags::empty() };
-        // SAFETY: dlmalloc owns the mapping.
-        unsafe { remap(start, size, new_size, flags) }
+    /// Declines, because `mremap` takes no hint.
+    fn remap(&self, _start: *mut u8, _size: usize, _new_size: usize, _can_move: bool) -> *mut u8 {
+        ptr::null_mut()
     }
 
     fn free_part(&self, start: *mut u8, size: usize, new_size: usize) -> bool {

@@ -1,9 +1,10 @@
 //! Diagnostics on stderr, filtered by `SOFTVERBS_LOG`.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Write};
 use std::sync::Once;
 
 use rustix::time::{ClockId, clock_gettime};
+use softverbs_engine::stderr;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
@@ -15,23 +16,25 @@ pub fn start() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
         let Some(filter) = std::env::var("SOFTVERBS_LOG").ok().filter(|filter| !filter.is_empty()) else { return };
-        match filter.replace(' ', "").parse() {
+        match parse(&filter) {
             Ok(targets) => tracing::subscriber::set_global_default(Lines(targets)).expect("this runs once"),
-            Err(error) => complain(format_args!("SOFTVERBS_LOG={filter} is ignored: {error}")),
+            Err(error) => stderr::print(&format_args!("SOFTVERBS_LOG={filter} is ignored: {error}")),
         }
     });
 }
 
-/// Says why the device cannot be offered at all, whatever the filter.
-pub fn complain(message: impl Display) {
-    write_line(format!("softverbs: {message}"));
-}
-
-/// Unlike `io::Stderr`, this takes no lock that a fork could strand and is no cancellation point.
-fn write_line(mut line: String) {
-    line.push('\n');
-    // There is nowhere to report a failure.
-    let _ = rustix::io::retry_on_intr(|| rustix::io::write(rustix::stdio::stderr(), line.as_bytes()));
+/// Any word but a level is taken for a target, so a misspelt level would otherwise log nothing and say nothing.
+fn parse(filter: &str) -> Result<Targets, String> {
+    const TARGETS: [&str; 5] = ["verbs", "cm", "faults", "counters", "listen"];
+    let targets: Targets = filter.replace(' ', "").parse().map_err(|error| format!("{error}"))?;
+    let is_ours = |target: &str| TARGETS.contains(&target) || target.starts_with("softverbs");
+    match targets.iter().find(|(target, _)| !is_ours(target)) {
+        Some((word, _)) => Err(format!(
+            "{word:?} is neither a level (warn, info, debug, trace) nor a target ({}, softverbs_engine)",
+            TARGETS.join(", ")
+        )),
+        None => Ok(targets),
+    }
 }
 
 /// Writes each event as a line. tracing-subscriber's formatter will not do: its thread-local buffer enters libc's
@@ -57,7 +60,7 @@ impl Subscriber for Lines {
                 name => write!(line, " {name}={value:?}"),
             };
         });
-        write_line(line);
+        stderr::write_line("", &line);
     }
 
     // No span is ever enabled.
@@ -68,4 +71,19 @@ impl Subscriber for Lines {
     fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
     fn enter(&self, _: &span::Id) {}
     fn exit(&self, _: &span::Id) {}
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_filter_that_could_match_nothing_is_refused() {
+        for filter in ["debug", "verbs", "warn, verbs=trace", "softverbs_engine=debug"] {
+            assert!(parse(filter).is_ok(), "{filter}");
+        }
+        for filter in ["debgu", "on", "verb=debug"] {
+            assert!(parse(filter).unwrap_err().contains("is neither a level"), "{filter}");
+        }
+    }
 }

@@ -16,7 +16,6 @@ use softverbs_host::Block;
 use softverbs_transport::qp::Arrival;
 use softverbs_wire::{Envelope, Gid, Qpn, icrc};
 
-use super::explainer;
 use crate::{Error, Result};
 
 /// Nanosecond timestamps, version 2.4, packets of up to 65,535 bytes, raw IP.
@@ -105,7 +104,7 @@ impl Capture {
         self.record.extend(icrc::compute(envelope, ip_id, packet).to_le_bytes());
         let written = io::retry_on_intr(|| io::write(file, &self.record));
         if written != Ok(self.record.len()) {
-            explainer::print(&format_args!("--pcap stops here: {}", written.err().unwrap_or(Errno::NOSPC)));
+            crate::stderr::print(&format_args!("--pcap stops here: {}", written.err().unwrap_or(Errno::NOSPC)));
             self.file = None;
         }
     }

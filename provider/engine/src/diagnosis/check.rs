@@ -7,15 +7,19 @@ use softverbs_transport::qp::{
 };
 use softverbs_wire::Qpn;
 
-use super::{Observer, explainer, inspect};
+use super::{Observer, inspect};
 use crate::device::Core;
 use crate::memory::Keys;
 use crate::objects::{ContextId, Cq, Home, QueuePair, Receives, Resources};
 
-/// A QP's send requests, from their posting until the program has polled their completion or a later one. Only
-/// then may it know that they are done, however early this device really finished them.
+/// A QP's requests, from their posting until the program has polled their completion or a later one. Only then may
+/// it know that they are done, however early this device really finished them.
 #[derive(Debug, Default)]
-pub struct Ledger(VecDeque<Outstanding>);
+pub struct Ledger {
+    sends: VecDeque<Outstanding>,
+    /// Not those of an SRQ.
+    receives: usize,
+}
 
 #[derive(Debug)]
 struct Outstanding {
@@ -49,7 +53,7 @@ pub fn send_posted(
     request: &SendRequest,
     sges: &[Sge],
 ) {
-    let Some(Ledger(outstanding)) = qp.ledger.as_deref_mut() else { return };
+    let Some(Ledger { sends: outstanding, .. }) = qp.ledger.as_deref_mut() else { return };
     let is_signalled = qp.transport.signals_all() || request.flags.contains(SendFlags::SIGNALED);
     let carries_data = request.work.carries_data();
     let list = if carries_data && request.flags.contains(SendFlags::INLINE) { Vec::new() } else { sges.to_vec() };
@@ -70,13 +74,19 @@ pub fn send_posted(
 
 #[cold]
 pub fn send_retracted(qp: &mut QueuePair, resources: &mut Resources) {
-    if qp.ledger.as_mut().and_then(|ledger| ledger.0.pop_back()).is_some_and(|request| request.is_signalled) {
+    if qp.ledger.as_mut().and_then(|ledger| ledger.sends.pop_back()).is_some_and(|request| request.is_signalled) {
         forget_completions(resources, qp.home.send_cq, 1);
     }
 }
 
 #[cold]
-pub fn expect_completion(resources: &mut Resources, observer: &mut Observer, cq: Cq) {
+pub fn receive_posted(qp: &mut QueuePair, resources: &mut Resources, observer: &mut Observer) {
+    let Some(ledger) = &mut qp.ledger else { return };
+    ledger.receives += 1;
+    expect_completion(resources, observer, qp.home.receive_cq);
+}
+
+fn expect_completion(resources: &mut Resources, observer: &mut Observer, cq: Cq) {
     let queue = &mut resources.cqs[cq];
     queue.expected += 1;
     if queue.expected > queue.asked {
@@ -95,8 +105,9 @@ fn forget_completions(resources: &mut Resources, cq: Cq, count: usize) {
 
 #[cold]
 pub fn polled(qp: &mut QueuePair, resources: &mut Resources, observer: &mut Observer, completion: &Completion) {
-    let Some(Ledger(outstanding)) = qp.ledger.as_deref_mut() else { return };
+    let Some(Ledger { sends: outstanding, receives }) = qp.ledger.as_deref_mut() else { return };
     if completion.kind.is_receive() && qp.home.srq().is_none() {
+        *receives -= 1;
         forget_completions(resources, qp.home.receive_cq, 1);
     }
     if let Some(Failure::Send { error: SendError::Memory(fault), .. }) = qp.transport.failure() {
@@ -133,24 +144,22 @@ pub fn denied(observer: &mut Observer, qpn: Qpn, MemoryFault { asked, denial }: 
     }
 }
 
-/// For a QP that is reset or destroyed, with `unpolled_receives` completions still in its CQ.
-pub fn emptied(qp: &mut QueuePair, resources: &mut Resources, unpolled_receives: usize) {
-    let Some(Ledger(outstanding)) = qp.ledger.as_deref_mut() else { return };
+/// For a QP that is reset or destroyed.
+pub fn emptied(qp: &mut QueuePair, resources: &mut Resources) {
+    let Some(Ledger { sends: outstanding, receives }) = qp.ledger.as_deref_mut() else { return };
     forget_completions(
         resources,
         qp.home.send_cq,
         outstanding.drain(..).filter(|request| request.is_signalled).count(),
     );
-    if qp.home.srq().is_none() {
-        forget_completions(resources, qp.home.receive_cq, qp.posted_receives(resources) + unpolled_receives);
-    }
+    forget_completions(resources, qp.home.receive_cq, std::mem::take(receives));
 }
 
 pub fn deregistering(core: &mut Core, key: u32) {
     let is_live =
         |qp: &&mut QueuePair| !qp.is_inherited && !matches!(qp.transport.state(), State::Reset | State::Error);
     for qp in core.qps.iter_mut().filter(is_live) {
-        let mut sends = qp.ledger.iter().flat_map(|ledger| &ledger.0).flat_map(|request| &request.list);
+        let mut sends = qp.ledger.iter().flat_map(|ledger| &ledger.sends).flat_map(|request| &request.list);
         let receives = match &qp.home.receives {
             Receives::Own(queue) => queue,
             Receives::Shared { srq, .. } => &core.resources.srqs[*srq].queue,
@@ -174,6 +183,6 @@ pub fn list_leftovers(core: &mut Core, context: Option<ContextId>) {
     let alive: Vec<_> = kinds.map(|(kind, count)| format!("{count} {kind}")).collect();
     if !alive.is_empty() {
         let when = if context.is_some() { "when its context was closed" } else { "at exit" };
-        explainer::print(&format_args!("check: still alive {when} (not a failure): {}", alive.join(", ")));
+        crate::stderr::print(&format_args!("check: still alive {when} (not a failure): {}", alive.join(", ")));
     }
 }

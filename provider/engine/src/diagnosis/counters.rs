@@ -79,7 +79,7 @@ impl Counters {
         if tracing::enabled!(target: "counters", tracing::Level::INFO) {
             let mut line = String::from("counters");
             self.iter().for_each(|(name, value)| write!(line, " {name}={value}").expect("a String takes anything"));
-            super::explainer::print(&line);
+            crate::stderr::print(&line);
         }
     }
 }

@@ -8,7 +8,8 @@ use rustc_hash::{FxHashSet, FxHasher};
 use softverbs_transport::Time;
 use softverbs_wire::Qpn;
 
-use crate::{Verb, clock};
+pub use crate::stderr::print;
+use crate::{Device, Verb, clock, stderr};
 
 /// How long a program gets to show that a failure was no surprise to it.
 const HOLD: Duration = Duration::from_secs(1);
@@ -39,13 +40,6 @@ pub struct Explainer {
     pub has_news: bool,
 }
 
-/// One write with no lock, so that lines of several threads and processes stay whole.
-pub fn print(text: &impl Display) {
-    let line = format!("softverbs: {text}\n");
-    // There is nowhere to report a failure to write to stderr.
-    let _ = rustix::io::retry_on_intr(|| rustix::io::write(rustix::stdio::stderr(), line.as_bytes()));
-}
-
 /// Texts that differ only in their numbers and addresses have the same cause.
 fn cause_of(text: &str) -> u64 {
     let mut hasher = FxHasher::default();
@@ -72,7 +66,7 @@ impl Explainer {
         }
     }
 
-    /// Says it in a second or at exit, unless it is withdrawn first.
+    /// Says it in a second, at exit or at a crash, unless it is withdrawn first.
     pub fn hold(&mut self, subject: Subject, text: impl Display) {
         if self.is_quiet || self.held.len() >= MOST_CAUSES {
             return;
@@ -104,5 +98,16 @@ impl Explainer {
             let held = self.held.remove(0);
             self.say(held.text);
         }
+    }
+}
+
+/// For the handler of a signal that is about to end the process: the refusal may be why it crashes.
+pub fn say_what_is_held() {
+    const PAUSE: rustix::thread::Timespec = rustix::thread::Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+    let Some(device) = Device::existing() else { return };
+    // The thread that crashed may be the one that holds the lock.
+    let attempts = (0..200).map(|_| device.try_lock().ok_or_else(|| rustix::thread::nanosleep(&PAUSE)));
+    if let Some(state) = attempts.flatten().next() {
+        state.core.observer.explainer.held.iter().for_each(|held| stderr::print_str(&held.text));
     }
 }

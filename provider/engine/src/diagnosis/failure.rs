@@ -59,6 +59,7 @@ pub struct Story {
     failure: Failure,
     /// What this process knows of why packets did not arrive.
     obstacle: Option<String>,
+    peers_psn: Option<Psn>,
     peer_is_here: bool,
     is_over_udp: bool,
 }
@@ -95,6 +96,8 @@ impl Story {
             own: QpReport::of(qp, 0),
             failure,
             obstacle,
+            // One good answer shows that the stray ones were only late.
+            peers_psn: qp.peers_psn.filter(|_| qp.counters.received_packets == qp.counters.dropped),
             peer_is_here,
             is_over_udp: route == Some(Route::Udp),
         }))
@@ -149,13 +152,10 @@ impl Story {
     }
 
     fn cause_of_silence(&self, device: &'static Device) -> Cause {
-        let expected_psn = device.lock().core.observer.peers_psns.remove(&self.own.qpn);
-        // One good answer shows that the stray ones were only late.
-        let expected_psn = expected_psn.filter(|_| self.own.counters.received_packets == self.own.counters.dropped);
         if let Some(obstacle) = &self.obstacle {
             return Cause::Known(obstacle.clone());
         }
-        Cause::Known(match (self.ask_peer(device), expected_psn) {
+        Cause::Known(match (self.ask_peer(device), self.peers_psn) {
             (Some(Some(peer)), _) => self.why_silent(&peer),
             (Some(None), _) => "no such QP exists in the process that owns that number".into(),
             (None, Some(expected)) => psn_mismatch(&self.own, expected),

@@ -11,10 +11,9 @@ pub mod taps;
 
 use std::sync::Once;
 
-use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use softverbs_transport::qp::{Discard, State, Violation};
-use softverbs_wire::{Envelope, Malformed, Nak, Opcode, Psn, Qpn, Service, Syndrome, grh};
+use softverbs_wire::{Envelope, Malformed, Nak, Opcode, Service, Syndrome, grh};
 
 use self::counters::{Counter, Counters};
 use self::explainer::{Explainer, Subject};
@@ -32,8 +31,6 @@ pub struct Observer {
     pub findings: u32,
     /// In a forked child, what is left at exit may be the parent's.
     pub is_forked: bool,
-    /// For QPs that have had only answers to packets which they never sent: the PSN that the peer expects.
-    peers_psns: FxHashMap<Qpn, Psn>,
     checks: bool,
     calls: [u64; Verb::ALL.len()],
 }
@@ -42,9 +39,8 @@ impl Observer {
     pub fn new(settings: &Settings) -> Observer {
         // A forked child makes a new observer, and has nothing new to say.
         static SPELLING: Once = Once::new();
-        SPELLING.call_once(|| settings::misspellings().for_each(|sentence| explainer::print(&sentence)));
+        SPELLING.call_once(|| settings::misspellings().for_each(|sentence| crate::stderr::print(&sentence)));
         Observer {
-            peers_psns: FxHashMap::default(),
             counters: Counters::default(),
             explainer: Explainer::new(settings.quiet),
             taps: None,
@@ -172,7 +168,7 @@ impl Observer {
 
     /// A QP that has accepted nothing cannot get a repeat, nor an answer to a PSN that it has not used, unless the
     /// two ends began at different PSNs.
-    fn look_for_psn_mismatch(&mut self, qp: &QueuePair, incoming: &Incoming, discard: &Discard) {
+    fn look_for_psn_mismatch(&mut self, qp: &mut QueuePair, incoming: &Incoming, discard: &Discard) {
         let (qpn, source) = (qp.home.qpn, incoming.arrival.envelope.source);
         let (first_sent, first_expected) = qp.transport.first_psns();
         match *discard {
@@ -185,7 +181,7 @@ impl Observer {
             Discard::StrayResponse(psn) => {
                 let names_the_next = incoming.packet.header.aeth.syndrome == Syndrome::Nak(Nak::PsnSequence);
                 let expected = if names_the_next { psn } else { psn + 1 };
-                self.peers_psns.extend((expected != first_sent).then_some((qpn, expected)));
+                qp.peers_psn = (expected != first_sent).then_some(expected).or(qp.peers_psn);
             }
             _ => {}
         }

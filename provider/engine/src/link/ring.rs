@@ -8,7 +8,7 @@
 //! is checked after it has been copied.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -87,8 +87,8 @@ unsafe impl Send for Mapping {}
 impl Mapping {
     fn new(file: BorrowedFd, size: usize, impairment: Impairment) -> Result<Mapping, Errno> {
         let rights = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks an unused address.
-        let start = unsafe { mm::mmap(ptr::null_mut(), size, rights, MapFlags::SHARED, file, 0)? };
+        // SAFETY: the address is only a hint, so the kernel picks an unused one.
+        let start = unsafe { mm::mmap(crate::mapping_hint(size), size, rights, MapFlags::SHARED, file, 0)? };
         let mapping =
             Mapping { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, capacity: size - size_of::<Control>() };
         mapping.control().impairment.fetch_max(impairment as u32, Ordering::Relaxed);

@@ -4,17 +4,21 @@
 //! fault in our own copy into an error, and passes every other fault on as if it were not there.
 
 use std::ffi::{c_int, c_void};
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Once, OnceLock};
 use std::{mem, ptr};
 
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 use softverbs_transport::qp::{Atomic, Denial};
 
+use crate::diagnosis::explainer;
 use crate::{Error, Result, arch};
 
 const SIGNALS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
 static EARLIER_ACTIONS: OnceLock<[libc::sigaction; 2]> = OnceLock::new();
+/// Whether an earlier handler that asked to be called only once has been.
+static IS_SPENT: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
 
 fn verdict(succeeded: bool) -> Result<(), Denial> {
     if succeeded { Ok(()) } else { Err(Denial::Unmapped) }
@@ -57,6 +61,8 @@ impl Stores {
     }
 }
 
+/// # Safety
+/// The device must have leave to write at `to`. Either range may be unmapped.
 #[inline]
 unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<(), Denial> {
     // SAFETY: the length is not 0, and the callers vouch for the rest.
@@ -100,20 +106,23 @@ pub fn populate(address: u64, len: u64, writable: bool) -> Result<()> {
 }
 
 pub fn install_handler() {
-    EARLIER_ACTIONS.get_or_init(|| {
-        SIGNALS.map(|signal| {
-            // SAFETY: zeros are a valid sigaction, and the handler has the signature that SA_SIGINFO calls for.
-            unsafe {
-                let mut earlier: libc::sigaction = mem::zeroed();
+    static INSTALLED: Once = Once::new();
+    // SAFETY: zeros are a valid sigaction, and the handler has the signature that SA_SIGINFO calls for.
+    INSTALLED.call_once(|| unsafe {
+        // Known before ours is in place, because another thread may fault at any time and expect its handler.
+        let earlier = EARLIER_ACTIONS.get_or_init(|| {
+            SIGNALS.map(|signal| {
+                let mut earlier = mem::zeroed();
                 libc::sigaction(signal, ptr::null(), &mut earlier);
-                // The program's handler runs under the mask and flags that it asked for.
-                let mut ours = earlier;
-                ours.sa_sigaction = on_fault as *const () as usize;
-                ours.sa_flags = earlier.sa_flags & !libc::SA_RESETHAND | libc::SA_SIGINFO | libc::SA_ONSTACK;
-                libc::sigaction(signal, &ours, ptr::null_mut());
                 earlier
-            }
-        })
+            })
+        });
+        // The program's handler runs under the mask and flags that it asked for.
+        for (signal, mut ours) in SIGNALS.into_iter().zip(*earlier) {
+            ours.sa_sigaction = on_fault as *const () as usize;
+            ours.sa_flags = ours.sa_flags & !libc::SA_RESETHAND | libc::SA_SIGINFO | libc::SA_ONSTACK;
+            libc::sigaction(signal, &ours, ptr::null_mut());
+        }
     });
 }
 
@@ -126,13 +135,16 @@ extern "C-unwind" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context
         return;
     }
 
-    let earlier = EARLIER_ACTIONS.get().map(|actions| actions[usize::from(signal == libc::SIGBUS)]);
-    let (handler, flags) = earlier.map_or((libc::SIG_DFL, 0), |action| (action.sa_sigaction, action.sa_flags));
+    let index = usize::from(signal == libc::SIGBUS);
+    let is_spent = |flags| flags & libc::SA_RESETHAND != 0 && IS_SPENT[index].swap(true, Ordering::Relaxed);
+    let earlier = EARLIER_ACTIONS.get().map(|actions| actions[index]).filter(|action| !is_spent(action.sa_flags));
+    let handler = earlier.map_or(libc::SIG_DFL, |action| action.sa_sigaction);
     // SAFETY: these calls are async-signal-safe, and the earlier handler is called as its flags say.
     unsafe {
         match handler {
             libc::SIG_IGN if !from_kernel => {}
             libc::SIG_DFL | libc::SIG_IGN => {
+                explainer::say_what_is_held();
                 // A real fault comes again on return, and then leaves a true core dump.
                 libc::signal(signal, libc::SIG_DFL);
                 if !from_kernel {
@@ -140,9 +152,6 @@ extern "C-unwind" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context
                 }
             }
             _ => {
-                if flags & libc::SA_RESETHAND != 0 {
-                    libc::signal(signal, libc::SIG_DFL);
-                }
                 // A handler without SA_SIGINFO ignores the extra arguments, which the kernel passes to it too.
                 type Handler = extern "C-unwind" fn(c_int, *mut libc::siginfo_t, *mut c_void);
                 mem::transmute::<usize, Handler>(handler)(signal, info, context);

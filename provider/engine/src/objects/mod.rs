@@ -12,8 +12,8 @@ use softverbs_transport::qp::{Completion, QpEvent, ReceiveQueue};
 use softverbs_wire::{Envelope, Qpn};
 pub use table::{Ah, Channel, ContextId, Cq, Dm, Handle, Mr, Mw, Pd, Srq, Table, ensure_room, no_such};
 
-use crate::EventQueue;
 use crate::memory::Keys;
+use crate::{Event, EventQueue};
 
 /// An asynchronous event. `tag` is the value that the object was created with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +25,44 @@ pub enum AsyncEvent {
     PortError,
     GidChange,
     DeviceFatal,
+}
+
+/// The objects that have asynchronous events.
+pub enum EventSource {
+    Qp(Qpn),
+    Cq(Cq),
+    Srq(Srq),
+    Device,
+}
+
+impl EventSource {
+    pub fn subject(self) -> u64 {
+        match self {
+            EventSource::Device => 0,
+            EventSource::Qp(qpn) => 1 << 32 | u64::from(qpn.get()),
+            EventSource::Cq(cq) => 2 << 32 | u64::from(cq.0),
+            EventSource::Srq(srq) => 3 << 32 | u64::from(srq.0),
+        }
+    }
+}
+
+impl Event for AsyncEvent {
+    fn subject(&self) -> u64 {
+        let source = match *self {
+            AsyncEvent::Qp { qpn, .. } => EventSource::Qp(qpn),
+            AsyncEvent::CqError { cq, .. } => EventSource::Cq(cq),
+            AsyncEvent::Srq { srq, .. } => EventSource::Srq(srq),
+            _ => EventSource::Device,
+        };
+        source.subject()
+    }
+}
+
+/// A completion event is just its CQ.
+impl Event for Cq {
+    fn subject(&self) -> u64 {
+        self.0.into()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +116,8 @@ pub struct Resources {
     pub domains: Table<Pd, Domain>,
     pub keys: Keys,
     pub device_memory: Table<Dm, DeviceMemory>,
+    /// The bytes of all of it.
+    pub device_memory_used: u64,
     pub channels: Table<Channel, EventQueue<Cq>>,
     pub cqs: Table<Cq, CompletionQueue>,
     pub srqs: Table<Srq, SharedReceives>,
@@ -136,6 +176,7 @@ impl Resources {
         self.cqs.remove_context(context);
         self.channels.remove_context(context);
         self.device_memory.remove_context(context);
+        self.device_memory_used = self.device_memory.iter_mut().map(|(_, memory)| memory.len).sum();
         self.domains.remove_context(context);
         self.contexts.remove_context(context);
     }

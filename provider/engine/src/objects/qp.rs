@@ -2,7 +2,7 @@
 
 use softverbs_host::Block;
 use softverbs_transport::qp::{Adapter, Atomic, Bind, Completion, Denial, Purpose, Qp, QpEvent, ReceiveQueue, Sge};
-use softverbs_wire::Qpn;
+use softverbs_wire::{Psn, Qpn};
 
 use super::{AsyncEvent, ContextId, Cq, EventCounts, Pd, Resources, Srq, no_such};
 use crate::Result;
@@ -43,6 +43,8 @@ pub struct QueuePair {
     /// Created before a fork, so the parent's. It moves no data here.
     pub is_inherited: bool,
     pub failure_explained: bool,
+    /// The PSN that the peer expects, if it has only answered packets that this QP never sent.
+    pub peers_psn: Option<Psn>,
     pub ledger: Option<Box<Ledger>>,
 }
 

@@ -1,6 +1,5 @@
 //! Address vectors and handles.
 
-use rustix::io::Errno;
 use softverbs_host::interfaces::PortView;
 use softverbs_transport::qp::AddressVector;
 use softverbs_wire::{Envelope, Gid};
@@ -9,16 +8,20 @@ use super::Context;
 use crate::objects::AddressHandle;
 use crate::{Ah, Error, Pd, Result};
 
+pub const PORT: u8 = 1;
 const DEFAULT_HOP_LIMIT: u8 = 64;
 
-pub(super) fn check_port(field: &str, port: u8) -> Result<()> {
-    if port == 1 { Ok(()) } else { Err(Error::invalid(format_args!("{field} is {port}, but the only port is 1"))) }
+pub fn check_port(field: &str, port: u32) -> Result<()> {
+    if port == PORT.into() {
+        return Ok(());
+    }
+    Err(Error::invalid(format_args!("{field} is {port}, but the only port is {PORT}")))
 }
 
 /// Checks an address vector and fills in its source.
 pub(super) fn resolve(address: &AddressVector, port: &PortView) -> Result<Envelope> {
     let AddressVector { envelope, gid_index, .. } = *address;
-    check_port("ah_attr.port_num", address.port)?;
+    check_port("ah_attr.port_num", address.port.into())?;
     if !address.is_global {
         return Err(Error::invalid(
             "ah_attr.is_global is 0, but RoCE has no LIDs; set it, with the peer's GID in grh.dgid (many programs do \
@@ -27,7 +30,7 @@ pub(super) fn resolve(address: &AddressVector, port: &PortView) -> Result<Envelo
     }
     let source = port.gids.get(usize::from(gid_index)).map(|entry| entry.gid).ok_or_else(|| {
         let reason = format_args!("grh.sgid_index is {gid_index}, but only 0 to {} hold a GID", port.gids.len() - 1);
-        Error::new(Errno::INVAL, reason)
+        Error::invalid(reason)
     })?;
     if envelope.destination == Gid::ZERO {
         return Err(Error::invalid("grh.dgid is all zeros; it must be the peer's GID"));

@@ -13,8 +13,8 @@ use crate::device::{Core, Locked};
 use crate::diagnosis::check;
 use crate::diagnosis::counters::Counter;
 use crate::diagnosis::failure::Story;
-use crate::objects::{Arm, CompletionQueue};
-use crate::{AsyncEvent, Channel, Cq, Error, EventCounts, EventQueue, Result};
+use crate::objects::{Arm, CompletionQueue, EventSource};
+use crate::{Channel, Cq, Error, Event, EventCounts, EventQueue, Result};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CqOptions {
@@ -99,6 +99,7 @@ impl Context {
         // Hardware would long have finished what was posted.
         attachment.into_iter().for_each(|attachment| attachment.settle(core));
         let queue = core.resources.cqs.get(self.id, cq)?;
+        queue.sweep();
         if queue.len() as i64 > entries.min(capacity.into()) {
             return Err(Error::invalid(format_args!(
                 "cqe is {entries}, but {} completions wait to be polled",
@@ -114,10 +115,10 @@ impl Context {
         let resources = &mut self.device.lock().core.resources;
         let queue = resources.cqs.remove(self.id, cq)?;
         if let Some(channel) = queue.channel {
-            resources.channels[channel].purge(|of| *of == cq);
+            resources.channels[channel].purge(cq.subject());
             resources.channels.release(channel);
         }
-        resources.contexts[self.id].purge(|event| matches!(event, AsyncEvent::CqError { cq: of, .. } if *of == cq));
+        resources.contexts[self.id].purge(EventSource::Cq(cq).subject());
         Ok(queue.events)
     }
 

@@ -1,16 +1,14 @@
-//! Protection domains, regions, windows and device memory.
-
-use std::sync::atomic::AtomicU64;
+//! Memory regions and windows.
 
 use rustix::io::Errno;
-use softverbs_transport::qp::{Access, Grant, Purpose, Sge, WindowType};
+use softverbs_transport::qp::{Access, Denial, Grant, MemoryFault, Purpose, Sge, WindowType};
 use softverbs_wire::Qpn;
 
 use super::Context;
 use crate::diagnosis::check;
 use crate::memory::{Accessor, Key, Kind, guarded};
-use crate::objects::{DeviceMemory, Domain, Handle, Resources, no_such};
-use crate::{Dm, Error, Mr, Mw, Pd, Result};
+use crate::objects::{Handle, Resources, no_such};
+use crate::{Error, Mr, Mw, Pd, Result};
 
 /// A new or changed region or window. A region's lkey and rkey are both `key`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +27,7 @@ pub struct Translation {
 
 const REGION: Kind = Kind::Region { windows: 0, device_memory: None };
 
-fn check_access(access: Access) -> Result<()> {
+pub(super) fn check_access(access: Access) -> Result<()> {
     if !Access::all().contains(access) {
         Err(Error::invalid(format_args!("the access flags {:#x} are unknown", access.difference(Access::all()).bits())))
     } else if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) && !access.contains(Access::LOCAL_WRITE) {
@@ -64,29 +62,6 @@ fn prepare(Translation { address, len, iova }: Translation, access: Access) -> R
 }
 
 impl Context {
-    pub fn alloc_pd(self) -> Result<Pd> {
-        self.add_domain(None)
-    }
-
-    /// A domain that protects like `pd`. [`Context::dealloc_pd`] frees it.
-    pub fn alloc_parent_domain(self, pd: Pd) -> Result<Pd> {
-        self.add_domain(Some(pd))
-    }
-
-    fn add_domain(self, stands_for: Option<Pd>) -> Result<Pd> {
-        let resources = &mut self.device.lock().core.resources;
-        resources.domains.ensure_room("max_pd", self.limits().max_pd)?;
-        let stands_for = stands_for.map(|pd| resources.domain(self.id, pd)).transpose()?;
-        stands_for.into_iter().for_each(|pd| resources.domains.retain(pd));
-        Ok(resources.domains.insert(self.id, Domain { stands_for, datagram_qps: 0 }))
-    }
-
-    pub fn dealloc_pd(self, pd: Pd) -> Result<()> {
-        let domains = &mut self.device.lock().core.resources.domains;
-        domains.remove(self.id, pd)?.stands_for.into_iter().for_each(|pd| domains.release(pd));
-        Ok(())
-    }
-
     /// `access` must be free of the optional flags, such as relaxed ordering.
     ///
     /// # Safety
@@ -97,7 +72,9 @@ impl Context {
         unsafe { self.add_key(&mut self.device.lock().core.resources, pd, grant, translation.address, REGION) }
     }
 
-    unsafe fn add_key<H: Handle>(
+    /// # Safety
+    /// As for [`Context::reg_mr`], for the memory at `base`.
+    pub(super) unsafe fn add_key<H: Handle>(
         self,
         resources: &mut Resources,
         pd: Pd,
@@ -182,13 +159,12 @@ impl Context {
                 let who = Accessor { domain: resources.domain(self.id, pd)?, qpn: Qpn::default() };
                 let place = resources.keys.locate(who, *range, if for_write { Purpose::Sink } else { Purpose::Source });
                 let place = place.map_err(|denial| {
-                    use softverbs_transport::qp::Denial::*;
                     let errno = match denial {
-                        OtherDomain | Rights { .. } => Errno::PERM,
-                        OutOfBounds(_) => Errno::FAULT,
+                        Denial::OtherDomain | Denial::Rights { .. } => Errno::PERM,
+                        Denial::OutOfBounds(_) => Errno::FAULT,
                         _ => Errno::NOENT,
                     };
-                    Error::new(errno, softverbs_transport::qp::MemoryFault { asked: *range, denial })
+                    Error::new(errno, MemoryFault { asked: *range, denial })
                 })?;
                 if resources.keys.get(range.key >> 8).is_some_and(|key| !key.grant.access.contains(Access::ON_DEMAND)) {
                     return Err(Error::invalid("the region was not registered with IBV_ACCESS_ON_DEMAND"));
@@ -216,73 +192,5 @@ impl Context {
         resources.keys.remove(mw.0);
         resources.domains.release(pd);
         Ok(())
-    }
-
-    pub fn alloc_dm(self, len: u64) -> Result<Dm> {
-        let table = &mut self.device.lock().core.resources.device_memory;
-        let (used, most) = (table.iter_mut().map(|(_, memory)| memory.len).sum::<u64>(), self.limits().max_dm_size);
-        if len == 0 || len > most.into() {
-            return Err(Error::invalid(format_args!("the length is {len}, but must be from 1 to max_dm_size, {most}")));
-        } else if used + len > most.into() {
-            return Err(Error::new(
-                Errno::NOMEM,
-                format_args!("{used} of the {most} bytes of device memory are in use"),
-            ));
-        }
-        let words = (0..len.div_ceil(8)).map(|_| AtomicU64::new(0)).collect();
-        guarded::install_handler();
-        Ok(table.insert(self.id, DeviceMemory { words, len }))
-    }
-
-    pub fn free_dm(self, dm: Dm) -> Result<()> {
-        self.device.lock().core.resources.device_memory.remove(self.id, dm).map(drop)
-    }
-
-    /// Where a range of device memory is in this process.
-    fn locate_dm(self, resources: &mut Resources, dm: Dm, offset: u64, len: u64, errno: Errno) -> Result<u64> {
-        let memory = resources.device_memory.get(self.id, dm)?;
-        if !(Grant { len: memory.len, ..Grant::default() }).covers(offset, len) {
-            return Err(Error::new(
-                errno,
-                format_args!("{len} bytes at offset {offset} do not fit its {}", memory.len),
-            ));
-        }
-        Ok(memory.words.as_ptr() as u64 + offset)
-    }
-
-    /// As on a ConnectX, copies move whole words of four bytes.
-    fn locate_dm_copy(self, resources: &mut Resources, dm: Dm, offset: u64, len: usize) -> Result<u64> {
-        let place = self.locate_dm(resources, dm, offset, len as u64, Errno::FAULT)?;
-        if !(offset | len as u64).is_multiple_of(4) {
-            return Err(Error::invalid(format_args!("offset {offset} and length {len} must be multiples of 4")));
-        }
-        Ok(place)
-    }
-
-    pub fn copy_to_dm(self, dm: Dm, offset: u64, from: &[u8]) -> Result<()> {
-        let resources = &mut self.device.lock().core.resources;
-        let place = self.locate_dm_copy(resources, dm, offset, from.len())?;
-        // SAFETY: the range is inside the device memory, which the lock keeps alive.
-        unsafe { guarded::write(place, from) }.map_err(|_| Error::new(Errno::FAULT, "the source cannot be read"))
-    }
-
-    pub fn copy_from_dm(self, dm: Dm, offset: u64, into: &mut [u8]) -> Result<()> {
-        let resources = &mut self.device.lock().core.resources;
-        let place = self.locate_dm_copy(resources, dm, offset, into.len())?;
-        guarded::read(place, into).map_err(|_| Error::new(Errno::FAULT, "the destination cannot be written"))
-    }
-
-    pub fn reg_dm_mr(self, pd: Pd, dm: Dm, offset: u64, len: u64, access: Access) -> Result<Registration<Mr>> {
-        check_access(access)?;
-        if !access.contains(Access::ZERO_BASED) {
-            return Err(Error::invalid("a region of device memory needs IBV_ACCESS_ZERO_BASED"));
-        }
-        let resources = &mut self.device.lock().core.resources;
-        let base = self.locate_dm(resources, dm, offset, len, Errno::INVAL)?;
-        let kind = Kind::Region { windows: 0, device_memory: Some(dm) };
-        // SAFETY: the range is inside the device memory, which cannot be freed while the region uses it.
-        let registration = unsafe { self.add_key(resources, pd, Grant { address: 0, len, access }, base, kind)? };
-        resources.device_memory.retain(dm);
-        Ok(registration)
     }
 }

@@ -2,6 +2,8 @@
 
 mod address;
 mod completion;
+mod device_memory;
+mod domain;
 mod memory;
 mod multicast;
 mod post;
@@ -11,6 +13,7 @@ mod shared_receives;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 
+pub use address::{PORT, check_port};
 pub use completion::{CqOptions, CqPoller};
 pub use memory::{Registration, Translation};
 pub use post::{DatagramTarget, ReceivePoster, SendPoster};

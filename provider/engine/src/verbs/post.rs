@@ -80,7 +80,7 @@ impl ReceivePoster<'_> {
                 let (transport, mut adapter) = qp.with(resources);
                 transport.post_receive(&mut adapter, id, sges)?;
                 if qp.ledger.is_some() {
-                    check::expect_completion(resources, observer, qp.home.receive_cq);
+                    check::receive_posted(qp, resources, observer);
                 }
             }
         }

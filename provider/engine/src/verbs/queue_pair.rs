@@ -9,8 +9,9 @@ use softverbs_wire::{Mtu, Qpn, Service};
 use super::{Context, address};
 use crate::diagnosis::check;
 use crate::diagnosis::explainer::Subject;
-use crate::objects::{Home, QueuePair, Receives, Resources};
-use crate::{AsyncEvent, Cq, Error, EventCounts, Pd, Result, Srq, device};
+use crate::memory::guarded;
+use crate::objects::{EventSource, Home, QueuePair, Receives, Resources, ensure_room};
+use crate::{Cq, Error, EventCounts, Pd, Result, Srq, device};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QpCaps {
@@ -57,9 +58,9 @@ impl QueuePair {
     /// Takes its completions out of its CQs, before a reset or its end.
     fn withdraw_completions(&mut self, resources: &mut Resources) {
         let Home { qpn, send_cq, receive_cq, .. } = self.home;
-        let receives = resources.cqs[receive_cq].purge(qpn);
+        resources.cqs[receive_cq].purge(qpn);
         resources.cqs[send_cq].purge(qpn);
-        check::emptied(self, resources, receives);
+        check::emptied(self, resources);
     }
 }
 
@@ -67,6 +68,8 @@ impl Context {
     /// Also returns what was granted.
     pub fn create_qp(self, options: &QpOptions) -> Result<(Qpn, QpCaps)> {
         let &QpOptions { service, pd, send_cq, receive_cq, srq, caps, signal_all, tag } = options;
+        // Inline data is read without a region.
+        guarded::install_handler();
         let limits = self.limits();
         let sges = |field, asked| self.within(field, asked, "max_sge", limits.max_sge).map(|sges| sges.max(1));
         let inline =
@@ -77,7 +80,6 @@ impl Context {
             // Hardware can always put inline data where the first SGE would be.
             max_inline: inline.max(1).next_multiple_of(16).min(limits.max_inline_data),
         };
-        crate::memory::guarded::install_handler();
 
         self.device.attached(|attachment, core| {
             let resources = &mut core.resources;
@@ -91,7 +93,7 @@ impl Context {
                     sges("cap.max_recv_sge", caps.max_recv_sge)?,
                 )),
             };
-            crate::objects::ensure_room(core.qps.len(), "max_qp", limits.max_qp)?;
+            ensure_room(core.qps.len(), "max_qp", limits.max_qp)?;
 
             resources.domains.retain(pd);
             resources.domains[domain].datagram_qps += u32::from(service == Service::Ud);
@@ -108,6 +110,7 @@ impl Context {
                 ordinal: core.qps.created,
                 is_inherited: false,
                 failure_explained: false,
+                peers_psn: None,
                 ledger: self.device.settings().check.then(Box::default),
             };
             let granted = qp.caps();
@@ -141,6 +144,7 @@ impl Context {
         let port_mtu = port.map_or(Mtu::MAX, |port| port.active_mtu());
         if target == State::Reset {
             qp.withdraw_completions(&mut core.resources);
+            qp.peers_psn = None;
         }
         let (transport, mut adapter) = qp.with(&mut core.resources);
         transport.modify(&mut adapter, mask, &new, port_mtu)?;
@@ -164,7 +168,7 @@ impl Context {
             return Err(Error::unsupported("an alternate path"));
         }
         if mask.contains(Mask::PORT) {
-            address::check_port("port_num", new.port)?;
+            address::check_port("port_num", new.port.into())?;
         }
         if mask.contains(Mask::MAX_QP_RD_ATOMIC) {
             let most = limits.max_qp_init_rd_atom;
@@ -227,7 +231,7 @@ impl device::State {
         }
 
         let Home { context, pd, domain, send_cq, receive_cq, .. } = qp.home;
-        resources.contexts[context].purge(|event| matches!(event, AsyncEvent::Qp { qpn: of, .. } if *of == qpn));
+        resources.contexts[context].purge(EventSource::Qp(qpn).subject());
         resources.domains[domain].datagram_qps -= u32::from(qp.transport.service() == Service::Ud);
         resources.domains.release(pd);
         resources.cqs.release(send_cq);

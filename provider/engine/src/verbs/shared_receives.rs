@@ -3,8 +3,8 @@
 use softverbs_transport::qp::ReceiveQueue;
 
 use super::Context;
-use crate::objects::SharedReceives;
-use crate::{AsyncEvent, Error, EventCounts, Pd, Result, Srq};
+use crate::objects::{EventSource, SharedReceives};
+use crate::{Error, EventCounts, Pd, Result, Srq};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SrqCaps {
@@ -68,7 +68,7 @@ impl Context {
         let resources = &mut self.device.lock().core.resources;
         let shared = resources.srqs.remove(self.id, srq)?;
         resources.domains.release(shared.pd);
-        resources.contexts[self.id].purge(|event| matches!(event, AsyncEvent::Srq { srq: of, .. } if *of == srq));
+        resources.contexts[self.id].purge(EventSource::Srq(srq).subject());
         Ok(shared.events)
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use rustix::io::Errno;
-use softverbs_engine::{Error, EventQueue, Result};
+use softverbs_engine::{Error, Event, EventQueue, Result};
 use softverbs_wire::cm::{CommId, PortSpace};
 use softverbs_wire::{Psn, Service};
 
@@ -132,6 +132,12 @@ struct Queued {
     event: Box<rdma_ucm_event_resp>,
 }
 
+impl Event for Queued {
+    fn subject(&self) -> u64 {
+        self.id.into()
+    }
+}
+
 #[derive(Default)]
 pub struct Ids {
     channels: HashMap<RawFd, EventQueue<Queued>>,
@@ -185,7 +191,7 @@ impl Ids {
     pub fn remove(&mut self, handle: Handle) -> Result<(Id, Vec<Handle>)> {
         let id = self.ids.remove(&handle).ok_or_else(|| no_such("id"))?;
         self.joins.retain(|_, join| join.id != handle);
-        let unread = self.purge(id.channel, |queued| queued.id == handle);
+        let unread = self.purge(id.channel, handle, |_| true);
         let new_id = |queued: Queued| if let Cargo::Id(new) = queued.cargo { Some(new) } else { None };
         Ok((id, unread.into_iter().filter_map(new_id).collect()))
     }
@@ -193,7 +199,7 @@ impl Ids {
     /// Moves an id and its unread events.
     pub fn migrate(&mut self, handle: Handle, channel: RawFd) -> Result<()> {
         let former = std::mem::replace(&mut self.get(handle)?.channel, channel);
-        for queued in self.purge(former, |queued| queued.id == handle) {
+        for queued in self.purge(former, handle, |_| true) {
             if let Cargo::Id(new) = queued.cargo {
                 self.get(new)?.channel = channel;
             }
@@ -212,7 +218,7 @@ impl Ids {
     pub fn leave(&mut self, handle: Handle) -> Result<u32> {
         let join = self.joins.remove(&handle).ok_or_else(|| no_such("multicast join"))?;
         let channel = self.get(join.id)?.channel;
-        self.purge(channel, |queued| queued.cargo == Cargo::Join(handle));
+        self.purge(channel, join.id, |queued| queued.cargo == Cargo::Join(handle));
         Ok(join.events_read)
     }
 
@@ -245,8 +251,8 @@ impl Ids {
         }
     }
 
-    fn purge(&mut self, channel: RawFd, matches: impl FnMut(&Queued) -> bool) -> Vec<Queued> {
-        self.channels.get_mut(&channel).map(|queue| queue.purge(matches)).unwrap_or_default()
+    fn purge(&mut self, channel: RawFd, id: Handle, matches: impl Fn(&Queued) -> bool) -> Vec<Queued> {
+        self.channels.get_mut(&channel).map(|queue| queue.purge_matching(id.into(), matches)).unwrap_or_default()
     }
 
     /// Cyclic, so that a late notice about an old id does not meet a new one.

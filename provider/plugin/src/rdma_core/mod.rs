@@ -9,6 +9,7 @@ use std::ptr;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use rustix::io::Errno;
+use softverbs_engine::stderr;
 
 use self::abi::{DeviceOps, MatchEntry, OpTable, VerbsDevice};
 use self::library::Library;
@@ -88,7 +89,7 @@ pub fn attach() {
 }
 
 fn refuse(path: &std::ffi::CStr, error: Error) {
-    log::complain(format_args!("cannot offer a device through {}: {error}", path.to_string_lossy()));
+    stderr::print(&format_args!("cannot offer a device through {}: {error}", path.to_string_lossy()));
 }
 
 fn register(object: Object) -> Result<(), Error> {
@@ -166,7 +167,7 @@ impl Driver {
         let (path, abi) = (library.object.path().to_string_lossy(), library.private_abi);
         tracing::debug!(%path, abi, layout.context_offset, layout.qp_mask_offset, "attached to libibverbs");
         if abi > NEWEST_TESTED_ABI {
-            log::complain(format_args!("{path} is newer than any tested release (private ABI {abi}); going on"));
+            stderr::print(&format_args!("{path} is newer than any tested release (private ABI {abi}); going on"));
         }
         library.object.redirect(verbs::REDIRECTS)?;
         redirect_rdmacm();

@@ -1,9 +1,8 @@
 //! Completion and asynchronous events, as the kernel would hand them to libibverbs.
 
-use softverbs_engine::{AsyncEvent, Channel, Context, QpEvent, SrqEvent};
+use softverbs_engine::{AsyncEvent, Channel, Context, PORT, QpEvent, SrqEvent};
 
 use super::acknowledgements::Acknowledgements;
-use super::query::PORT;
 use crate::sys::*;
 
 pub fn take_completion(context: Context, channel: Channel) -> Option<ib_uverbs_comp_event_desc> {

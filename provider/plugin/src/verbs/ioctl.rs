@@ -1,12 +1,11 @@
 //! The verbs for which libibverbs asks the kernel and not the provider: GID queries and completion channels.
 
 use rustix::io::Errno;
-use softverbs_engine::{Context, Error, Verb};
+use softverbs_engine::{Context, Error, PORT, Verb, check_port};
 use softverbs_host::interfaces::{GID_TABLE_LEN, GidEntry};
 
 use super::call::{only, traced};
 use super::descriptors::{self, Descriptor};
-use super::query::{PORT, check_port};
 use crate::sys::*;
 
 /// # Safety
@@ -96,7 +95,7 @@ fn query_gid_entry(context: Context, command: &Command) -> Result<(), Errno> {
     let put_entry = command.single_output(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY)?;
     let mut found = None;
     as_result(traced(context, Verb::QueryGid, format_args!("port={port}, index={index}"), || {
-        check_port(port)?;
+        check_port("port_num", port)?;
         only("flags", flags, 0).map_err(Error::invalid)?;
         if index >= GID_TABLE_LEN {
             return Err(Error::invalid(format_args!("the index is {index}, but gid_tbl_len is {GID_TABLE_LEN}")));

@@ -5,14 +5,13 @@ use std::mem::{offset_of, zeroed};
 use std::ptr;
 
 use softverbs_engine::settings::Limits;
-use softverbs_engine::{Error, MAX_MESSAGE_LEN, Result, Verb};
+use softverbs_engine::{Error, MAX_MESSAGE_LEN, Verb, check_port};
 use softverbs_host::interfaces::GID_TABLE_LEN;
 
 use super::call::{only, traced};
 use super::context::engine;
 use crate::sys::*;
 
-pub const PORT: u8 = 1;
 pub const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 /// A locally administered OUI, so that no software takes us for a device that it has quirks for.
 const VENDOR_ID: u32 = 0x02_7376;
@@ -39,14 +38,6 @@ const CAPABILITIES: u32 = IBV_DEVICE_BAD_PKEY_CNTR
     | IBV_DEVICE_MEM_WINDOW
     | IBV_DEVICE_MEM_WINDOW_TYPE_2B
     | IBV_DEVICE_MEM_MGT_EXTENSIONS;
-
-pub fn check_port(port: u32) -> Result<()> {
-    if port == PORT.into() {
-        Ok(())
-    } else {
-        Err(Error::invalid(format_args!("port_num is {port}, but the only port is {PORT}")))
-    }
-}
 
 fn device_attributes(limits: &Limits, guid: u64) -> ibv_device_attr_ex {
     let count = |limit: u32| limit as c_int;
@@ -131,7 +122,7 @@ pub unsafe extern "C" fn port(context: *mut ibv_context, number: u8, out: *mut u
     unsafe {
         let engine = engine(context);
         traced(engine, Verb::QueryPort, format_args!("{context:?}, port={number}"), || {
-            check_port(number.into())?;
+            check_port("port_num", number.into())?;
             let port = engine.port()?;
             let attributes = ibv_port_attr {
                 state: if port.is_active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
@@ -161,7 +152,7 @@ pub unsafe extern "C" fn port_speed(context: *mut ibv_context, number: u32, out:
     // SAFETY: the verb's contract.
     unsafe {
         traced(engine(context), Verb::QueryPort, format_args!("{context:?}, port={number}"), || {
-            check_port(number).map(|()| out.write(SPEED_IN_100_MBPS))
+            check_port("port_num", number).map(|()| out.write(SPEED_IN_100_MBPS))
         })
     }
 }
