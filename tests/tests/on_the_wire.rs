@@ -93,3 +93,32 @@ fn packets_marked_as_congested_arrive_and_are_answered_with_cnps() {
     );
     assert_eq!(notices, set(["10.77.0.1  40", "fd77::1 40"]));
 }
+
+/// Short messages follow long ones through the same buffers, so a byte that was not written would hold old data.
+#[test]
+fn padding_and_reserved_fields_carry_no_stale_bytes() {
+    let mut cases = driver::cases("size=4096,count=20", &["send", "read"], &["qp=rc"]);
+    cases.extend([QpType::Rc, QpType::Uc, QpType::Ud].map(|qp_type| driver::around_mtu(qp_type, 256)).concat());
+    cases.extend(driver::cases("qp=rc", &["compare-swap", "fetch-add"], &["count=2"]));
+    let assert_checked = |bed: &Testbed, fields: &str| {
+        let script = bed.client.install(repository().join("tests/python/check_unused.py"));
+        let checked = bed.client.plain("").arg(script).arg(CAPTURE).succeed().stdout;
+        assert!(fields.split(' ').all(|field| checked.contains(field)), "{checked}");
+    };
+    let data_fields = "BTH AETH DETH compare padding1 padding2 padding3";
+
+    let bed = cable();
+    capture(&bed, || {
+        let mut server = bed.server.run("rping -s -C 1").spawn();
+        server.await_cm_listener();
+        let client = |port| bed.client.run(&format!("rping -c -C 1 -p {port} -a")).arg(bed.server.address());
+        assert!(!client(1).finish().status.success());
+        let ping = Outcome { initiator: client(7174).succeed(), target: server.succeed() };
+        vec![ping, Session::new(&bed).run(&cases)]
+    });
+    assert_checked(&bed, &format!("{data_fields} MAD REQ REJ REP RTU DREQ DREP"));
+
+    let bed = Testbed::new(Layout::Ring);
+    Session::new(&bed).with(|program| program.options(&format!("--pcap {CAPTURE}"))).run(&cases);
+    assert_checked(&bed, data_fields);
+}

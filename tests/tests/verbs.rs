@@ -27,10 +27,15 @@ fn install(host: &Host, program: &CProgram) -> Vec<Case> {
 
 /// Runs the cases that `wanted` picks, and reports all that fail. `calls` is "classic" or "extended".
 fn run_cases(layout: Layout, program: &CProgram, calls: &str, wanted: impl Fn(&Case) -> bool) {
+    run_cases_under("", layout, program, calls, wanted);
+}
+
+/// `tool` is the start of each case's command line.
+fn run_cases_under(tool: &str, layout: Layout, program: &CProgram, calls: &str, wanted: impl Fn(&Case) -> bool) {
     let bed = Testbed::new(layout);
     let cases: Vec<_> = install(&bed.server, program).into_iter().filter(|case| case.kind != "guided").collect();
     let run = |case: &Case| {
-        let finished = bed.server.run("verbs").args([&case.name, calls]).finish();
+        let finished = bed.server.run(tool).args(["verbs", &case.name, calls]).finish();
         if finished.status.success() && case.kind == "traffic" {
             bed.assert_link_used(&finished);
         }
@@ -38,7 +43,10 @@ fn run_cases(layout: Layout, program: &CProgram, calls: &str, wanted: impl Fn(&C
     };
     let results: Vec<_> = cases.iter().filter(|case| wanted(case)).map(run).collect();
     assert!(!results.is_empty(), "no case was picked");
-    let describe = |failed: &Finished| format!("{}: {}\n{}", failed.title, failed.status, failed.stdout);
+    let describe = |failed: &Finished| {
+        let findings: String = failed.stderr.split_inclusive('\n').filter(|line| line.starts_with("==")).collect();
+        format!("{}: {}\n{}{findings}", failed.title, failed.status, failed.stdout)
+    };
     let failures: String = results.iter().filter(|finished| !finished.status.success()).map(describe).collect();
     // The transcripts of the cases that passed would bury these.
     drop(bed);
@@ -81,13 +89,17 @@ topics!(
     events,
     extended,
     limits,
+    lost_memory,
     objects,
     posting,
     regions,
+    signals,
     srq,
     states,
     threads,
-    windows
+    undefined,
+    windows,
+    withdrawal
 );
 
 #[test]
@@ -96,6 +108,22 @@ fn every_case_has_a_test_and_a_name_of_its_own() {
     for Case { topic, name, .. } in &cases {
         assert!(TOPICS.contains(&topic.as_str()), "no test runs {topic}.c");
         assert_eq!(cases.iter().filter(|case| case.name == *name).count(), 1, "{name}");
+    }
+}
+
+/// It runs one thread at a time, and without fair turns a poller would starve the others.
+const VALGRIND: &str = "valgrind --quiet --error-exitcode=9 --fair-sched=yes --num-callers=8";
+
+#[test]
+fn threads_under_valgrind() {
+    run_cases_under(VALGRIND, Layout::Ring, &program(), "classic", |case| case.topic == "threads");
+}
+
+/// Over UDP each packet passes through a system call, where valgrind checks that all its bytes are defined.
+#[test]
+fn sends_under_valgrind() {
+    for calls in ["classic", "extended"] {
+        run_cases_under(VALGRIND, Layout::LocalUdp, &program(), calls, |case| case.topic == "undefined");
     }
 }
 

@@ -141,16 +141,6 @@ CASE(a_failed_rereg_leaves_a_region_to_deregister)
 	free_side(a);
 }
 
-static int resident_pages(uint8_t *memory)
-{
-	unsigned char pages[MEMORY / PAGE];
-	int count = 0;
-	OK(mincore(memory, MEMORY, pages));
-	for (size_t page = 0; page < COUNT(pages); page++)
-		count += pages[page] & 1;
-	return count;
-}
-
 /* Memory of which no page exists yet, and none comes into being with its neighbour. */
 static uint8_t *fresh_memory(void)
 {
@@ -184,25 +174,6 @@ TRAFFIC_CASE(an_on_demand_region_follows_the_mapping)
 	CHECK(mmap(b->memory, PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == b->memory);
 	run(a, through(work(a, READ, PAGE), mr), SUCCESS);
 	CHECK(all_are(a->memory, PAGE, 0));
-}
-
-TRAFFIC_CASE(memory_that_went_away_fails_the_request_and_not_the_program)
-{
-	FOR_EACH(access, ALL_ACCESS, ON_DEMAND)
-	FOR_EACH(opcode, WRITE, READ, ADD)
-	FOR_EACH(is_local, false, true) {
-		PAIR();
-		int file = memfd_create("shrinks", 0);
-		OK(ftruncate(file, PAGE));
-		uint8_t *memory = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-		struct ibv_mr *mr = MADE(ibv_reg_mr(is_local ? a->pd : b->pd, memory, PAGE, access));
-		/* One raises SIGSEGV, and the other SIGBUS. */
-		OK(access == ALL_ACCESS ? mprotect(memory, PAGE, PROT_NONE) : ftruncate(file, 0));
-		if (is_local)
-			run(a, from(work(a, opcode, 8), (uintptr_t)memory, mr->lkey), LOC_PROT_ERR);
-		else
-			denied(a, through(work(a, opcode, 8), mr));
-	}
 }
 
 static int advise(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, void *memory, uint32_t length, uint32_t lkey)

@@ -36,6 +36,16 @@ uint8_t *new_memory(size_t length, uint8_t fill)
 	return fill ? memset(memory, fill, length) : memory;
 }
 
+int resident_pages(uint8_t *memory)
+{
+	unsigned char pages[MEMORY / PAGE];
+	int count = 0;
+	OK(mincore(memory, MEMORY, pages));
+	for (size_t page = 0; page < COUNT(pages); page++)
+		count += pages[page] & 1;
+	return count;
+}
+
 struct ibv_mr *region(struct side *side, int access)
 {
 	return MADE(ibv_reg_mr(side->pd, side->memory, MEMORY, access));

@@ -171,6 +171,8 @@ union ibv_gid gid_of(const char *address);
 int index_of(union ibv_gid gid);
 struct ibv_ah_attr own_address(void);
 uint8_t *new_memory(size_t length, uint8_t fill);
+/* How many pages of the MEMORY bytes there exist. */
+int resident_pages(uint8_t *memory);
 /* Registers the side's memory again. */
 struct ibv_mr *region(struct side *side, int access);
 #define change_access(mr, access) ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, access)
@@ -246,3 +248,15 @@ void expect_async_event(struct ibv_context *context, enum ibv_event_type type, v
 void expect_refusal(struct side *side, struct work work, enum ibv_wc_status status, enum ibv_event_type event);
 #define denied(side, work) AT(expect_refusal(side, work, IBV_WC_REM_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR))
 #define rejected(side, work) AT(expect_refusal(side, work, IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_REQ_ERR))
+
+/* The device's progress thread (progress_thread.c) */
+
+/* Until it is released, packets move only inside this thread's calls. The rest here needs a first call of this. */
+void hold_progress_thread(void);
+void release_progress_thread(void);
+/* Polls an empty CQ. */
+void move_packets(void);
+/* Returns once the packets that have been sent so far have arrived. */
+void drain_link(void);
+/* The last to run into memory that is not there. */
+extern _Atomic pid_t faulting_thread;
