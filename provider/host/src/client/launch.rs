@@ -17,6 +17,7 @@ use rustix::event::PollFlags;
 use rustix::fs::Access;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::Pid;
 
 use crate::sys::{self, syscall};
 
@@ -58,7 +59,7 @@ impl Candidate {
         // The program's handlers must not run in the clones, which share its memory.
         let mask = swap_signal_mask(!0)?;
         // A subreaper would adopt the service, and then wait for ever for the last of its children to end.
-        let subreaper = rustix::process::child_subreaper().ok().flatten();
+        let subreaper = subreaper_setting();
         let set_subreaper = |setting| subreaper.map(|_| rustix::process::set_child_subreaper(setting));
         set_subreaper(None);
         // SAFETY: the second half of `stacks` is used for nothing else.
@@ -148,6 +149,14 @@ fn shed_inheritance_and_exec(plan: &Plan) -> Result<Infallible, Errno> {
         syscall(libc::SYS_execve, [plan.argv[0] as usize, argv, environment, 0, 0])?;
     }
     Err(Errno::NOEXEC)
+}
+
+/// rustix passes an uninitialised int, which valgrind would report in the user's program.
+fn subreaper_setting() -> Option<Pid> {
+    let mut setting: c_int = 0;
+    let args = [libc::PR_GET_CHILD_SUBREAPER as usize, &raw mut setting as usize, 0, 0, 0];
+    // SAFETY: the kernel writes one int.
+    unsafe { syscall(libc::SYS_prctl, args) }.ok().and(Pid::from_raw(setting))
 }
 
 fn swap_signal_mask(mask: u64) -> Result<u64, Errno> {
