@@ -33,7 +33,9 @@ macro_rules! symbol {
             $name,
             "\n.hidden softverbs_guarded_",
             $name,
-            "\nsoftverbs_guarded_",
+            "\n.type softverbs_guarded_",
+            $name,
+            ", %function\nsoftverbs_guarded_",
             $name,
             ":"
         )

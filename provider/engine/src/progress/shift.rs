@@ -12,7 +12,7 @@ use crate::device::{Core, Pulse};
 
 pub const TICK: Duration = Duration::from_millis(1);
 /// After a one-sided request the next usually follows soon, and waking up would take longer than serving it.
-const SPIN: Duration = Duration::from_micros(60);
+const SPIN: Duration = Duration::from_micros(200);
 /// While it spins, it lets others have the core after this long with nothing to do.
 const YIELD_AFTER: Duration = Duration::from_micros(4);
 const ROUNDS_PER_CLOCK: u32 = 8;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use softverbs_wire::{Mtu, Psn, Service};
+use softverbs_wire::{Psn, Service};
 
 use super::adapter::check;
 use super::completer::Recovery;
@@ -131,7 +131,7 @@ impl Requester {
         let needs_response = posted.request.work.needs_response();
         while self.next < posted.end_packet() {
             let is_new = self.next == self.sent;
-            let span = if needs_response { self.span(posted, config.attributes.mtu, self.next, limit) } else { 1 };
+            let span = if needs_response { self.span(posted, config, self.next, limit) } else { 1 };
             let (in_flight, own_limit) = (self.in_flight(), self.window.packets());
             let exceeds = |most: u32| in_flight + span > most && (in_flight != 0 || most == 0);
             // Like a ConnectX, take a depth of 0 as 1.
@@ -181,12 +181,15 @@ impl Requester {
 
     /// How many response packets to ask for from `packet` on. A repeat ends where the original did, since that is
     /// what the responder remembers.
-    fn span(&self, posted: &Posted, mtu: Mtu, packet: u64, limit: Option<u32>) -> u32 {
+    fn span(&self, posted: &Posted, config: &Config, packet: u64, limit: Option<u32>) -> u32 {
         let rest = (posted.end_packet() - packet) as u32;
         if packet < self.sent {
             return self.awaited.iter().find(|&&end| end > packet).map_or(rest, |end| (end - packet) as u32);
         }
-        if limit.is_some() { rest.min(mtu.packets(READ_PIECE_BYTES)).min(self.window.packets()) } else { rest }
+        let Some(limit) = limit else { return rest };
+        // The next piece should be asked for while this one arrives.
+        let share = if config.attributes.max_rd_atomic > 1 { 1 << (limit / 2).max(8).ilog2() } else { rest };
+        rest.min(share).min(config.attributes.mtu.packets(READ_PIECE_BYTES)).min(self.window.packets())
     }
 
     /// Repeats the oldest and the newest packet in flight. Whatever was lost, the answers set things going again,
@@ -203,7 +206,7 @@ impl Requester {
             }
             let piece = Piece {
                 index: (packet - posted.first_packet) as u32,
-                span: if needs_response { self.span(posted, config.attributes.mtu, packet, None) } else { 1 },
+                span: if needs_response { self.span(posted, config, packet, None) } else { 1 },
                 psn: Self::psn(config, packet),
                 ack_request: true,
                 traffic: Traffic::Retransmission,
