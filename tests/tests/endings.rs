@@ -10,6 +10,7 @@ const TRIES: usize = 4;
 
 on_every_layout!(
     a_receiver_that_ends_at_once_does_not_fail_its_peer,
+    a_target_that_sees_a_write_and_exits_does_not_fail_its_peer,
     the_last_ack_leaves_without_another_call,
     a_burst_leaves_without_another_call,
 );
@@ -22,10 +23,10 @@ fn testbed(layout: Layout) -> Testbed {
 }
 
 /// Returns the client and the server. A server that has not ended by itself outlives the client.
-fn converse(bed: &Testbed, ending: &str) -> (Finished, Finished) {
-    let mut server = bed.server.run("last_call").arg(ending).spawn();
+fn converse(bed: &Testbed, last: &str, ending: &str) -> (Finished, Finished) {
+    let mut server = bed.server.run("last_call").arg(last).arg(ending).spawn();
     server.await_output(driver::READY);
-    let client = bed.client.run("last_call").arg(ending).arg(bed.server.address()).succeed();
+    let client = bed.client.run("last_call").arg(last).arg(ending).arg(bed.server.address()).succeed();
     bed.assert_link_used(&client);
     assert_eq!(figure(&client.stdout, "completed"), 301.0, "{ending}");
     assert_eq!(client.explanations(), [""; 0], "{ending}");
@@ -35,23 +36,30 @@ fn converse(bed: &Testbed, ending: &str) -> (Finished, Finished) {
 fn a_receiver_that_ends_at_once_does_not_fail_its_peer(layout: Layout) {
     let bed = testbed(layout);
     for ending in ["exit", "_exit", "exec", "kill"].repeat(TRIES) {
-        let status = converse(&bed, ending).1.status;
+        let status = converse(&bed, "send", ending).1.status;
         let expected = if ending == "kill" { (None, Some(Signal::KILL.as_raw())) } else { (Some(0), None) };
         assert_eq!((status.code(), status.signal()), expected, "{ending}");
+    }
+}
+
+fn a_target_that_sees_a_write_and_exits_does_not_fail_its_peer(layout: Layout) {
+    let bed = testbed(layout);
+    for _ in 0..TRIES {
+        assert!(converse(&bed, "write", "exit").1.status.success());
     }
 }
 
 fn the_last_ack_leaves_without_another_call(layout: Layout) {
     let bed = testbed(layout);
     for _ in 0..TRIES {
-        assert!(converse(&bed, "wait").1.status.success());
+        assert!(converse(&bed, "send", "wait").1.status.success());
     }
 }
 
 fn a_burst_leaves_without_another_call(layout: Layout) {
     let bed = testbed(layout);
     for _ in 0..TRIES {
-        let (client, server) = converse(&bed, "burst");
+        let (client, server) = converse(&bed, "send", "burst");
         assert_eq!(figure(&client.stdout, "received"), 320.0);
         assert!(server.status.success());
     }

@@ -7,6 +7,7 @@ mod frames;
 mod hostile;
 mod model;
 mod node;
+mod pacing;
 mod program;
 mod replay;
 #[path = "../seeds/mod.rs"]

@@ -173,11 +173,10 @@ fn a_long_read_is_asked_for_in_pieces_where_the_link_has_no_back_pressure() {
     (a.device.memory, b.device.memory) = (vec![0; 150_000], (0..150_000).map(|index| (index % 253) as u8).collect());
     a.post(read(0), &[sge(0, 150_000)]);
     let mut requests = a.output();
-    for expected in ["RC_READ 0", "RC_READ 256"] {
-        assert_eq!(names(&requests)[0], expected);
-        requests = a.exchange(&b.exchange(&requests[..1]));
+    for expected in [&["RC_READ 0", "RC_READ 128"][..], &["RC_READ 256", "RC_READ 384"], &["RC_READ 512"]] {
+        assert_eq!(names(&requests), expected);
+        requests = a.exchange(&b.exchange(&requests));
     }
-    a.exchange(&b.exchange(&requests));
     assert_eq!(a.completed(), [(0, Success)]);
     assert!(a.device.memory == b.device.memory);
 }

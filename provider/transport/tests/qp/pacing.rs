@@ -1,0 +1,67 @@
+//! How much a requester sends at once, and how soon it probes. The MTU is 256 and PSNs start at 0.
+
+use std::time::Duration;
+
+use softverbs_transport::qp::LinkState::*;
+use softverbs_transport::qp::*;
+use softverbs_wire::Service;
+
+use crate::node::*;
+
+fn write() -> Work {
+    Work::Write { to: remote(0), immediate: None }
+}
+
+#[test]
+fn a_peer_that_has_read_everything_is_probed_at_once() {
+    let mut a = Node::rc();
+    a.post(write(), &[]);
+    a.output();
+    let waits = [(); 3].map(|()| a.wait(LossyAndRead).0);
+    assert_eq!(waits, [10, 20, 40].map(Duration::from_micros));
+}
+
+#[test]
+fn probes_go_on_after_a_timeout() {
+    let mut a = Node::new(Service::Rc, Attributes { retry_count: 2, ..attributes() });
+    a.post(write(), &[]);
+    a.output();
+    let mut sent_by_timeout = [0; 3];
+    while !a.wait(Lossy).1.is_empty() {
+        sent_by_timeout[(a.now.0 / (4096 << 14)) as usize] += 1;
+    }
+    assert!(sent_by_timeout.iter().all(|count| (4..10).contains(count)), "{sent_by_timeout:?}");
+    assert_eq!(a.completed(), [(0, Status::RetryExceeded)]);
+}
+
+/// In each round the senders fill one buffer in a random order, and the rest is lost.
+#[test]
+fn sixteen_senders_settle_on_what_one_small_buffer_holds() {
+    const BUFFER: usize = 36;
+    let mut pairs = [(); 16].map(|()| (Node::rc(), Node::rc(), Vec::new()));
+    for (sender, _, output) in &mut pairs {
+        sender.limit = Some(BUFFER as u32);
+        (0..40).for_each(|_| sender.post(write(), &[sge(0, 100 * MTU)]));
+        *output = sender.output();
+    }
+    let (mut rng, mut offered) = (fastrand::Rng::with_seed(1), Vec::new());
+    for _ in 0..1000 {
+        offered.push(pairs.iter().map(|(.., output)| output.len()).sum::<usize>());
+        rng.shuffle(&mut pairs);
+        let mut room = BUFFER;
+        for (sender, receiver, output) in &mut pairs {
+            output.truncate(room);
+            room -= output.len();
+            *output = sender.exchange(&receiver.exchange(output));
+            sender.now = sender.now + Duration::from_micros(200);
+            sender.tick(Lossy);
+            output.extend(sender.output());
+        }
+    }
+    let settled = offered[500..].iter().sum::<usize>() / 500;
+    assert!(settled < 2 * BUFFER, "{settled} packets a round");
+    for (sender, ..) in &mut pairs {
+        let completed = sender.completed();
+        assert!(!completed.is_empty() && completed.iter().all(|(_, status)| *status == Status::Success));
+    }
+}
