@@ -30,9 +30,6 @@ impl Attachment {
     #[inline]
     pub fn poll(&mut self, core: &mut Core, pulse: &Pulse) -> bool {
         let moved = self.pump_for_program(core, pulse);
-        // A look at a socket takes as long as several at rings.
-        let weight = if self.outlets.trains.is_some() { 2 } else { 1 };
-        core.habits.idle_pumps = if moved == 0 { core.habits.idle_pumps.saturating_add(weight) } else { 0 };
         let core_is_shared = pulse.core_is_shared.load(Relaxed);
         let is_time_to_look = moved > 8 || core_is_shared || core.habits.pumps.is_multiple_of(PUMPS_PER_CLOCK);
         if !is_time_to_look || !core.schedule.held_acks.is_empty() {
@@ -92,6 +89,9 @@ impl Attachment {
         // Only a lease has the progress thread look after a held ACK.
         let moved = self.pump(core, if pulse.is_leased.load(Relaxed) { Pumper::Program } else { Pumper::Device });
         pulse.count_activity(1 + moved);
+        // A look at a socket takes as long as several at rings.
+        let weight = if self.outlets.trains.is_some() { 6 } else { 1 };
+        core.habits.idle_pumps = if moved == 0 { core.habits.idle_pumps.saturating_add(weight) } else { 0 };
         moved
     }
 

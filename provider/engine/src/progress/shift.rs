@@ -14,7 +14,7 @@ pub const TICK: Duration = Duration::from_millis(1);
 /// After a one-sided request the next usually follows soon, and waking up would take longer than serving it.
 const SPIN: Duration = Duration::from_micros(200);
 /// While it spins, it lets others have the core after this long with nothing to do.
-const YIELD_AFTER: Duration = Duration::from_micros(4);
+const YIELD_AFTER: Duration = Duration::from_micros(20);
 const ROUNDS_PER_CLOCK: u32 = 8;
 /// The thread goes on ticking this long after its last work, so that a program's next post need not wake it.
 const PARK_AFTER: Duration = Duration::from_millis(8);

@@ -16,8 +16,8 @@ use crate::device::{Core, Locked, Pulse};
 use crate::diagnosis::counters::Counter;
 use crate::{Channel, Device, clock};
 
-/// After this many pumps that found nothing, others get a chance at the core.
-const REST_AFTER: u32 = 40;
+/// After this many pumps that found nothing, which take longer than a round trip, others get a chance at the core.
+const REST_AFTER: u32 = 240;
 /// A program that takes longer than this between two looks at the clock has work of its own between its polls.
 const SPINNING_WITHIN: Duration = Duration::from_micros(80);
 /// A yield that takes this long went to a process that will not give the core back soon.
@@ -55,7 +55,12 @@ impl Core {
     #[inline]
     pub(super) fn is_spinning(&mut self, now: Time, core_is_shared: bool) -> bool {
         let is_tight = self.habits.last_look.replace(now).is_some_and(|then| now - then < SPINNING_WITHIN);
-        is_tight && self.habits.idle_pumps >= if core_is_shared { 1 } else { REST_AFTER }
+        is_tight && self.should_rest(core_is_shared)
+    }
+
+    #[inline]
+    fn should_rest(&self, core_is_shared: bool) -> bool {
+        self.habits.idle_pumps >= if core_is_shared { 1 } else { REST_AFTER }
     }
 
     #[inline(always)]
@@ -160,7 +165,7 @@ impl Device {
                 attachment.run_timers(core, now);
                 if now - start >= patience(core) {
                     break;
-                } else if moved == 0 && (core_is_shared || round >= REST_AFTER) || self.pulse.is_contended() {
+                } else if core.should_rest(core_is_shared) || self.pulse.is_contended() {
                     self.rest(state);
                     state = self.lock();
                 }
