@@ -74,6 +74,8 @@ plain! {
     rdma_ucm_disconnect, rdma_ucm_event_resp, rdma_ucm_get_event, rdma_ucm_init_qp_attr, rdma_ucm_join_mcast,
     rdma_ucm_listen, rdma_ucm_migrate_id, rdma_ucm_notify, rdma_ucm_query, rdma_ucm_query_addr_resp, rdma_ucm_reject,
     rdma_ucm_resolve_addr, rdma_ucm_resolve_route, rdma_ucm_set_option, rdma_ucm_ud_param, WrittenEvent,
+    sockaddr_in6, ib_user_path_rec, rdma_ucm_bind_ip, rdma_ucm_join_ip_mcast, rdma_ucm_query_route_resp,
+    rdma_ucm_resolve_ip,
 }
 
 /// Room for any socket address.
@@ -83,6 +85,16 @@ pub type StorageBytes = [u8; size_of::<Storage>()];
 pub fn storage_bytes(storage: Storage) -> StorageBytes {
     // SAFETY: it is an array of bytes, with no padding.
     unsafe { mem::transmute(storage) }
+}
+
+/// The older commands keep an address of either IP version in a `sockaddr_in6`.
+pub fn widened(address: sockaddr_in6) -> Storage {
+    // SAFETY: it consists of integers, with no padding.
+    Storage::from_bytes(&unsafe { mem::transmute::<sockaddr_in6, [u8; size_of::<sockaddr_in6>()]>(address) })
+}
+
+pub fn narrowed(storage: Storage) -> sockaddr_in6 {
+    sockaddr_in6::from_bytes(&storage_bytes(storage))
 }
 
 /// `rdma_ucm_query_path_resp` with room for one path.

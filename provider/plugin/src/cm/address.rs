@@ -6,10 +6,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use softverbs_engine::{Error, Result};
+use softverbs_host::Advised;
 use softverbs_host::cm::Scope;
 use softverbs_host::interfaces::PortView;
 use softverbs_wire::cm::{PortSpace, ServiceId};
-use softverbs_wire::{Gid, PKey, UDP_PORT};
+use softverbs_wire::{Gid, Mtu, PKey, UDP_PORT};
 
 use super::abi::{Plain, Storage, padded, storage_bytes};
 
@@ -139,7 +140,15 @@ pub fn source_for(target: Gid, bound: Option<Gid>, view: &PortView) -> Result<Gi
         );
         return Err(Error::new(Errno::NETUNREACH, reason));
     };
-    let unrouted = |errno| Error::new(errno, format_args!("this host has no route to {target}: {errno}"));
+    if !netdev.up {
+        return Err(Error::new(Errno::NETDOWN, format_args!("--netdev {} is down or has no carrier", netdev.name)));
+    }
+    if Mtu::fitting(netdev.mtu).is_none() {
+        let reason =
+            format_args!("{}'s MTU of {} is too small for any RoCE path MTU; raise it", netdev.name, netdev.mtu);
+        return Err(Error::new(Errno::MSGSIZE, reason));
+    }
+    let unrouted = |errno| Error::new(errno, format_args!("cannot find a route to {target}: {}", Advised(errno)));
     let source = bound.map_or_else(|| routed_source(target, netdev.ifindex).map_err(unrouted), Ok)?;
     if !view.gids.iter().any(|entry| entry.gid == source && entry.ifindex == netdev.ifindex) {
         let reason = format_args!(

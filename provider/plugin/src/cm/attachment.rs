@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use softverbs_engine::{Context, Device, Error, Result};
+use softverbs_host::Advised;
 use softverbs_host::client::Client;
 use softverbs_host::cm::{self, Claim, News, Notice, Session};
 use softverbs_host::interfaces::PortView;
@@ -29,8 +30,12 @@ pub fn attach(attachment: &mut Option<Attachment>) -> Result<&mut Attachment> {
     let device = Device::get()?;
     device.on_host_notice(super::on_host_notice);
     let context = device.open()?;
-    let session = Session::new(device.settings().pcap.clone());
-    Ok(attachment.insert(Attachment { context, client: device.host()?, session, view: context.port()?.view }))
+    let (client, session) = (device.host()?, Session::new(device.settings().pcap.clone()));
+    // The library is about to open it too, and would report this as "no such device".
+    if let Err(errno) = rustix::io::fcntl_dupfd_cloexec(client.notice_fd(), 0) {
+        device.explain(format_args!("librdmacm has no descriptor left to open the device: {}", Advised(errno)));
+    }
+    Ok(attachment.insert(Attachment { context, client, session, view: context.port()?.view }))
 }
 
 impl Attachment {

@@ -6,7 +6,7 @@ use softverbs_host::cm::{Claim, Sharing};
 use softverbs_wire::cm::PortSpace;
 use softverbs_wire::{Qpn, Service};
 
-use super::abi::{EventType, Plain, Request, padded};
+use super::abi::{EventType, Plain, Request, Storage, padded};
 use super::address::{Address, Family, source_for};
 use super::ids::{Cargo, Handle, Stage, event};
 use super::path::Path;
@@ -92,11 +92,15 @@ impl Cm {
         Ok(())
     }
 
-    pub(super) fn resolve_address(&mut self, command: rdma_ucm_resolve_addr) -> Result<()> {
-        let (handle, destination) = (command.id, Address::parse(command.dst_addr)?);
+    pub(super) fn resolve_address(
+        &mut self,
+        handle: Handle,
+        source: Option<Storage>,
+        destination: Storage,
+    ) -> Result<()> {
+        let destination = Address::parse(destination)?;
         if self.ids.get(handle)?.stage == Stage::Idle {
-            let given = (command.src_size != 0).then(|| Address::parse(command.src_addr)).transpose()?;
-            let source = given.unwrap_or(Address::any(destination.family));
+            let source = source.map_or(Ok(Address::any(destination.family)), Address::parse)?;
             self.bind(handle, Address { space: destination.space, ..source })?;
         }
         let id = self.ids.get(handle)?;
@@ -138,13 +142,13 @@ impl Cm {
 
     /// RoCE has nobody to ask: the group's GID is its IP address. A full member starts to receive when the library
     /// attaches its QP, which it leaves out for a send-only one.
-    pub(super) fn join(&mut self, command: rdma_ucm_join_mcast) -> Result<Handle> {
-        let id = self.ids.get(command.id)?;
+    pub(super) fn join(&mut self, handle: Handle, uid: u64, group: Storage) -> Result<Handle> {
+        let id = self.ids.get(handle)?;
         let (Stage::Bound | Stage::AddressResolved, Some(Address { host: Some(own), .. })) = (id.stage, id.source)
         else {
             return Err(id.out_of_order("rdma_resolve_addr, or a bind to an address other than the wildcard"));
         };
-        let group = Address::parse(command.addr)?.target();
+        let group = Address::parse(group)?.target();
         if id.service != Service::Ud || !group.is_multicast() {
             return Err(Error::invalid(format_args!("joining {group} takes a datagram id and a multicast address")));
         }
@@ -152,11 +156,11 @@ impl Cm {
         let source = source_for(group, Some(own).filter(|own| own.is_ipv4() == group.is_ipv4()), &view)?;
         let ah_attr = id.tune(Path::new(source, group, &view)).address_vector(&view)?;
 
-        let mut joined = rdma_ucm_event_resp { uid: command.uid, ..event(EventType::MulticastJoin, 0) };
+        let mut joined = rdma_ucm_event_resp { uid, ..event(EventType::MulticastJoin, 0) };
         joined.param.ud =
             rdma_ucm_ud_param { qp_num: Qpn::MULTICAST.get(), qkey: DATAGRAM_QKEY.0, ah_attr, ..Plain::zeroed() };
-        let join = self.ids.join(command.id)?;
-        self.ids.report(command.id, joined, Cargo::Join(join));
+        let join = self.ids.join(handle)?;
+        self.ids.report(handle, joined, Cargo::Join(join));
         Ok(join)
     }
 }

@@ -10,7 +10,7 @@ use softverbs_wire::cm::PortSpace;
 use super::abi::{EventType, RDMA_USER_CM_CMD_WRITE_CM_EVENT, Request, WrittenEvent};
 use super::address::Address;
 use super::ids::{Cargo, Handle, Id, Stage, event};
-use super::{Cm, attach, explain};
+use super::{Cm, explain};
 use crate::sys::*;
 
 type Handler = fn(&mut Cm, RawFd, &Request) -> Result<()>;
@@ -96,13 +96,17 @@ fn handler(command: u32) -> (&'static str, Handler) {
             cm.bind(id, Address::parse(addr)?)
         }),
         RDMA_USER_CM_CMD_LISTEN => ("rdma_listen", |cm, _, request| cm.listen(request.body())),
-        RDMA_USER_CM_CMD_RESOLVE_ADDR => ("rdma_resolve_addr", |cm, _, request| cm.resolve_address(request.body())),
+        RDMA_USER_CM_CMD_RESOLVE_ADDR => ("rdma_resolve_addr", |cm, _, request| {
+            let rdma_ucm_resolve_addr { id, src_size, src_addr, dst_addr, .. } = request.body();
+            cm.resolve_address(id, (src_size != 0).then_some(src_addr), dst_addr)
+        }),
         RDMA_USER_CM_CMD_RESOLVE_ROUTE => {
             ("rdma_resolve_route", |cm, _, request| cm.resolve_route(request.body::<rdma_ucm_resolve_route>().id, None))
         }
-        RDMA_USER_CM_CMD_JOIN_MCAST => {
-            ("rdma_join_multicast", |cm, _, request| request.reply(&cm.join(request.body())?))
-        }
+        RDMA_USER_CM_CMD_JOIN_MCAST => ("rdma_join_multicast", |cm, _, request| {
+            let rdma_ucm_join_mcast { id, uid, addr, .. } = request.body();
+            request.reply(&cm.join(id, uid, addr)?)
+        }),
         RDMA_USER_CM_CMD_LEAVE_MCAST => ("rdma_leave_multicast", |cm, _, request| {
             request.reply(&cm.ids.leave(request.body::<rdma_ucm_destroy_id>().id)?)
         }),
@@ -115,10 +119,10 @@ fn handler(command: u32) -> (&'static str, Handler) {
         RDMA_USER_CM_CMD_REJECT => ("rdma_reject", |cm, _, request| cm.reject(&request.body())),
         RDMA_USER_CM_CMD_NOTIFY => ("rdma_notify", |cm, _, request| cm.notify(request.body())),
         RDMA_USER_CM_CMD_DISCONNECT => ("rdma_disconnect", |cm, _, request| cm.disconnect(request.body())),
-        // The library falls back on older commands only if its first bind failed, so report what that did.
-        _ => ("an rdma_cm call", |cm, _, request| {
-            attach(&mut cm.attachment)?;
-            Err(Error::unsupported(format_args!("command {}", request.command)))
-        }),
+        RDMA_USER_CM_CMD_BIND_IP => ("rdma_bind_addr", |cm, _, request| cm.bind_ip(request.body())),
+        RDMA_USER_CM_CMD_RESOLVE_IP => ("rdma_resolve_addr", |cm, _, request| cm.resolve_ip(request.body())),
+        RDMA_USER_CM_CMD_JOIN_IP_MCAST => ("rdma_join_multicast", |cm, _, request| cm.join_ip(request)),
+        RDMA_USER_CM_CMD_QUERY_ROUTE => ("an rdma_cm query", |cm, _, request| cm.query_route(request)),
+        _ => ("an rdma_cm call", |_, _, request| Err(Error::unsupported(format_args!("command {}", request.command)))),
     }
 }

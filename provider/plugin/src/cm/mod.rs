@@ -9,6 +9,7 @@ mod arrivals;
 mod attachment;
 mod binding;
 mod commands;
+mod fallback;
 mod handshake;
 mod hooks;
 mod ids;

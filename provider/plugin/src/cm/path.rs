@@ -16,8 +16,8 @@ const HOP_LIMIT: u8 = 64;
 const ACK_TIMEOUT: u8 = 17;
 /// `IBV_RATE_100_GBPS`, as the port reports.
 pub const RATE: u8 = 16;
-/// Marks the value of a path record's field as exact.
-const EXACTLY: u8 = 2 << 6;
+/// The selector that marks the value of a path record's field as exact.
+const EXACTLY: u8 = 2;
 const PRIMARY_PATH: u32 = IB_PATH_GMP | IB_PATH_PRIMARY | IB_PATH_BIDIRECTIONAL;
 
 #[derive(Clone, Copy, Debug)]
@@ -73,7 +73,6 @@ impl Path {
     pub fn record(&self) -> ib_path_rec_data {
         const REVERSIBLE: u8 = 0x80;
         let (service_id, lids, service_level) = ([0; 8], [0; 4], [0; 2]);
-        let packet_lifetime = self.ack_timeout.saturating_sub(1);
         let fields: [&[u8]; _] = [
             &service_id,
             &self.destination.0,
@@ -83,11 +82,34 @@ impl Path {
             &[self.traffic_class, REVERSIBLE | 1],
             &PKey::DEFAULT.0.to_be_bytes(),
             &service_level,
-            &[self.mtu.code(), RATE, packet_lifetime].map(|value| EXACTLY | value),
+            &[self.mtu.code(), RATE, self.packet_lifetime()].map(|value| EXACTLY << 6 | value),
         ];
         let bytes: [u8; 64] = padded(&fields.concat());
         let path_rec = std::array::from_fn(|word| u32::from_ne_bytes(padded(&bytes[4 * word..])));
         ib_path_rec_data { flags: PRIMARY_PATH, reserved: 0, path_rec }
+    }
+
+    /// As the older commands give it, but for its GIDs and P_Key.
+    pub fn unpacked_record(&self) -> ib_user_path_rec {
+        ib_user_path_rec {
+            flow_label: self.flow_label.to_be(),
+            hop_limit: self.hop_limit,
+            traffic_class: self.traffic_class,
+            reversible: 1,
+            numb_path: 1,
+            mtu: self.mtu.code().into(),
+            rate: RATE,
+            packet_life_time: self.packet_lifetime(),
+            mtu_selector: EXACTLY,
+            rate_selector: EXACTLY,
+            packet_life_time_selector: EXACTLY,
+            ..Plain::zeroed()
+        }
+    }
+
+    /// An ACK may take twice as long.
+    fn packet_lifetime(&self) -> u8 {
+        self.ack_timeout.saturating_sub(1)
     }
 
     pub fn address_vector(&self, view: &PortView) -> Result<ib_uverbs_ah_attr> {

@@ -21,7 +21,7 @@ impl Cm {
             host: address.host.map(|host| carrier(host, &view)),
             ..address
         };
-        let [source, destination] = match option {
+        let addresses = match option {
             RDMA_USER_CM_QUERY_ADDR => [id.source, id.destination],
             RDMA_USER_CM_QUERY_GID => [id.source, id.destination].map(|address| address.map(as_gid)),
             RDMA_USER_CM_QUERY_PATH => {
@@ -31,17 +31,7 @@ impl Cm {
             }
             other => return Err(Error::unsupported(format_args!("query {other}"))),
         };
-        let emit =
-            |address: Option<Address>| address.map_or((Plain::zeroed(), 0), |address| address.emit(id.space, &view));
-        let ((src_addr, src_size), (dst_addr, dst_size)) = (emit(source), emit(destination));
-        // Devices that netlink does not list have no index, so the library finds ours by its GUID.
-        let ibdev_index = u32::MAX;
-        let mut reply =
-            rdma_ucm_query_addr_resp { src_addr, src_size, dst_addr, dst_size, ibdev_index, ..Plain::zeroed() };
-        if has_device(id) && !is_held_back(id, &view) {
-            (reply.node_guid, reply.port_num, reply.pkey) = (view.guid.to_be(), PORT, PKey::DEFAULT.0.to_be());
-        }
-        request.reply(&reply)
+        request.reply(&describe(id, addresses, &view))
     }
 
     pub(super) fn qp_attributes(&mut self, command: rdma_ucm_init_qp_attr) -> Result<ib_uverbs_qp_attr> {
@@ -86,6 +76,23 @@ impl Cm {
         }
         Ok(attr)
     }
+}
+
+/// An id's device, with these as its addresses.
+pub(super) fn describe(
+    id: &Id,
+    [source, destination]: [Option<Address>; 2],
+    view: &PortView,
+) -> rdma_ucm_query_addr_resp {
+    let emit = |address: Option<Address>| address.map_or((Plain::zeroed(), 0), |address| address.emit(id.space, view));
+    let ((src_addr, src_size), (dst_addr, dst_size)) = (emit(source), emit(destination));
+    // Devices that netlink does not list have no index, so the library finds ours by its GUID.
+    let ibdev_index = u32::MAX;
+    let mut reply = rdma_ucm_query_addr_resp { src_addr, src_size, dst_addr, dst_size, ibdev_index, ..Plain::zeroed() };
+    if has_device(id) && !is_held_back(id, view) {
+        (reply.node_guid, reply.port_num, reply.pkey) = (view.guid.to_be(), PORT, PKey::DEFAULT.0.to_be());
+    }
+    reply
 }
 
 /// An id that is bound to the wildcard has none yet.
