@@ -9,7 +9,7 @@
 
 mod block;
 pub mod cancellation;
-mod channel;
+pub mod channel;
 pub mod client;
 pub mod cm;
 mod election;

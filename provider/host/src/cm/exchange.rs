@@ -146,6 +146,14 @@ impl Exchange {
         Reply::Done
     }
 
+    /// Makes the network reach exactly the processes that use an interface. Call it before handling its messages.
+    pub fn assign_interface(&mut self, ifindex: u32, uses: impl Fn(Block) -> bool) {
+        for (&block, subscriber) in &mut self.subscribers {
+            subscriber.ifindex =
+                if uses(block) { Some(ifindex) } else { subscriber.ifindex.filter(|&own| own != ifindex) };
+        }
+    }
+
     /// `is_open` says whether any process speaks RoCEv2 on the interface. If none does, only the connections that
     /// such processes left behind may be heard from, and strangers get no answer.
     pub fn handle_message(
@@ -153,10 +161,10 @@ impl Exchange {
         ifindex: u32,
         envelope: &Envelope,
         message: &Message,
-        is_open: impl FnOnce() -> bool,
+        is_open: bool,
     ) -> Result<(), Ignored> {
         let route = Route { link: Link::Network { ifindex }, local: envelope.destination, remote: envelope.source };
-        if self.manager.addressed(route, message).is_none() && !is_open() {
+        if self.manager.addressed(route, message).is_none() && !is_open {
             return Err(Ignored::NoConnection);
         }
         self.arrive(Arrival { sender: None, route, envelope: *envelope, message: *message })

@@ -46,6 +46,10 @@ impl Port {
         rustix::net::netdevice::name_to_index(self.pool.receiver(QP1).as_fd(), interface)
     }
 
+    pub fn ifname(&self, ifindex: u32) -> Result<String, Errno> {
+        rustix::net::netdevice::index_to_name(self.pool.receiver(QP1).as_fd(), ifindex)
+    }
+
     /// Sends `packet`, which runs from the BTH through the padding, from the service's own source port and with an ICRC.
     pub fn send(&mut self, ifindex: u32, envelope: &Envelope, packet: &[u8]) -> Result<(), Errno> {
         let sender = self.senders.get(ifindex, 0, envelope)?;

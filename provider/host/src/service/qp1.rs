@@ -1,10 +1,10 @@
 //! QP1: carrying the connection manager's messages to and from the network.
 
-use rustix::net::netdevice::index_to_name;
 use softverbs_transport::cm::Ignored;
 use softverbs_wire::cm::{self, Mad, Message, NotCm};
 use softverbs_wire::{Envelope, Malformed, Packet, icrc};
 
+use super::members::Member;
 use super::{Service, steering};
 use crate::Block;
 use crate::cm::{Caller, Delivery, Reply, Request};
@@ -12,7 +12,7 @@ use crate::protocol::Event;
 use crate::udp::Train;
 
 /// Why a packet for QP1 had no effect.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 enum Dropped {
     #[error(transparent)]
     Malformed(#[from] Malformed),
@@ -29,13 +29,25 @@ impl Service {
         let Some(port) = &self.port else { return };
         let mut arrivals = Vec::new();
         port.receive(steering::QP1, |train, datagram| arrivals.push((*train, unpack(train, datagram))));
-        for (train, mad) in arrivals {
-            self.counters.qp1_packets += 1;
-            if let Err(reason) = mad.and_then(|mad| self.handle_mad(&train, &mad)) {
-                tracing::debug!(source = %train.envelope.source, %reason, "dropped a packet for QP1");
-                self.counters.qp1_dropped += 1;
+        for run in arrivals.chunk_by(|(one, _), (other, _)| one.ifindex == other.ifindex) {
+            let is_open = self.find_users_of(run[0].0.ifindex);
+            for (train, mad) in run {
+                self.counters.qp1_packets += 1;
+                if let Err(reason) = mad.clone().and_then(|mad| self.handle_mad(train, &mad, is_open)) {
+                    tracing::debug!(source = %train.envelope.source, %reason, "dropped a packet for QP1");
+                    self.counters.qp1_dropped += 1;
+                }
             }
         }
+    }
+
+    /// Tells the exchange who speaks RoCEv2 on an interface, and returns whether anybody does. Members go by its name,
+    /// and its index changes if it is deleted and made again.
+    fn find_users_of(&mut self, ifindex: u32) -> bool {
+        let name = self.port.as_ref().and_then(|port| port.ifname(ifindex).ok());
+        let uses = |member: &Member| name.is_some() && member.profile.interface() == name.as_deref();
+        self.exchange.assign_interface(ifindex, |block| self.members.get(block).is_some_and(uses));
+        self.members.iter().any(uses)
     }
 
     pub(super) fn serve_cm(&mut self, block: Block, request: Request) -> Option<Reply> {
@@ -58,17 +70,12 @@ impl Service {
         }
     }
 
-    fn handle_mad(&mut self, train: &Train, mad: &Mad) -> Result<(), Dropped> {
+    fn handle_mad(&mut self, train: &Train, mad: &Mad, is_open: bool) -> Result<(), Dropped> {
         let Train { ifindex, envelope, .. } = *train;
-        let is_open = || {
-            let name =
-                self.port.as_ref().and_then(|port| index_to_name(port.pool.receiver(steering::QP1), ifindex).ok());
-            name.is_some() && self.members.iter().any(|member| member.profile.interface() == name.as_deref())
-        };
         match Message::parse(mad) {
             Ok(message) => Ok(self.exchange.handle_message(ifindex, &envelope, &message, is_open)?),
             Err(reason) => {
-                if let Some(refusal) = cm::refusal(mad).filter(|_| is_open()) {
+                if let Some(refusal) = cm::refusal(mad).filter(|_| is_open) {
                     let back =
                         Envelope { source: envelope.destination, destination: envelope.source, ..Envelope::default() };
                     self.send_mad(ifindex, &back, &refusal);

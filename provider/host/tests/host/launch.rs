@@ -3,8 +3,8 @@
 use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use softverbs_host::{Error, Profile};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit};
+use softverbs_host::{Errno, Error, Profile};
 
 use crate::support::*;
 
@@ -34,6 +34,16 @@ fn the_program_sees_no_child_signal_fork_or_errno() {
         // SAFETY: a null status is allowed.
         assert_eq!(unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::WNOHANG | libc::__WALL) }, -1);
         assert_eq!(DISTURBANCES.load(Ordering::Relaxed), 0);
+    });
+}
+
+#[test]
+fn a_subreaper_does_not_adopt_the_service() {
+    isolated(|| {
+        rustix::process::set_child_subreaper(Some(Pid::INIT)).unwrap();
+        let _client = join();
+        assert_eq!(rustix::process::wait(WaitOptions::NOHANG).err(), Some(Errno::CHILD));
+        assert!(rustix::process::child_subreaper().unwrap().is_some());
     });
 }
 

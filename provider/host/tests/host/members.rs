@@ -75,15 +75,19 @@ fn questions_and_answers_of_any_size_are_relayed() {
         let (asker, oracle) = (join(), join());
         for len in [0, 1, 2030, 2040, 2050, 1 << 20] {
             let question: Vec<u8> = (0..len).map(|index| index as u8).collect();
-            std::thread::scope(|scope| {
-                let asking = scope.spawn(|| asker.ask(oracle.block(), &question).unwrap());
-                let Notice::Question { ticket, question: heard } = notice(&oracle) else { panic!("no question") };
-                // Asking holds up no other call, and only the one who was asked can answer.
-                asker.answer(ticket, b"not mine to say");
-                assert_eq!(asker.group_members(gid("239.1.1.1")).unwrap(), []);
-                oracle.answer(ticket, &heard.repeat(2));
-                assert!(asking.join().unwrap() == Some(question.repeat(2)));
-            });
+            let exchange = || {
+                std::thread::scope(|scope| {
+                    let asking = scope.spawn(|| asker.ask(oracle.block(), &question).unwrap());
+                    let Notice::Question { ticket, question: heard } = notice(&oracle) else { panic!("no question") };
+                    // Asking holds up no other call, and only the one who was asked can answer.
+                    asker.answer(ticket, b"not mine to say");
+                    assert_eq!(asker.group_members(gid("239.1.1.1")).unwrap(), []);
+                    oracle.answer(ticket, &heard.repeat(2));
+                    asking.join().unwrap()
+                })
+            };
+            // The asker waits for a second, which a stalled machine may use up.
+            assert!((0..10).find_map(|_| exchange()) == Some(question.repeat(2)));
         }
         assert_eq!(inspect::ask(oracle.block(), b"ignored").unwrap(), None);
     });

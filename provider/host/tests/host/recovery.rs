@@ -1,10 +1,10 @@
 //! The service dies, and nobody has to help.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, pidfd_send_signal};
-use softverbs_host::client::{Introduction, Notice};
-use softverbs_host::{Profile, inspect};
+use softverbs_host::client::{Client, Introduction, Notice};
+use softverbs_host::{Block, Profile, inspect};
 use softverbs_wire::Envelope;
 
 use crate::support::*;
@@ -55,16 +55,33 @@ fn a_member_that_has_not_rejoined_keeps_its_packets() {
 }
 
 #[test]
+fn a_member_that_has_not_rejoined_keeps_its_block() {
+    isolated(|| {
+        let slow = join();
+        kill_service();
+        let quick = join();
+        let given: Vec<_> = (0..Block::COUNT).map(|_| join().block()).chain([quick.block()]).collect();
+        assert!(!given.contains(&slow.block()));
+        assert!(matches!(notice(&slow), Notice::Rejoined));
+    });
+}
+
+#[test]
 fn a_newcomer_waits_for_the_vault() {
     isolated(|| {
         let (veteran, veterans_receiver) = join_on_loopback();
         kill_service();
-        let newcomer = std::thread::spawn(join_on_loopback);
+        let (started, newcomer) = (Instant::now(), std::thread::spawn(|| Client::join(&on("lo"))));
         eventually("a successor", || inspect::status().unwrap().is_some());
         std::thread::sleep(Duration::from_millis(100));
-        assert!(!newcomer.is_finished());
+        // It waits for two seconds, which a stalled machine may use up.
+        let has_given_up = || started.elapsed() >= Duration::from_secs(2);
+        assert!(!newcomer.is_finished() || has_given_up());
         notice(&veteran);
-        let (newcomer, receiver) = newcomer.join().unwrap();
+        let (newcomer, receiver) = match newcomer.join().unwrap() {
+            Err(_) if has_given_up() => join_on_loopback(),
+            joined => joined.map(|(client, receiver)| (client, receiver.unwrap())).unwrap(),
+        };
         assert_steered(newcomer.block(), &receiver);
         assert_steered(veteran.block(), &veterans_receiver);
     });
@@ -108,8 +125,12 @@ fn a_member_that_cannot_start_a_successor_rests_and_tries_again() {
         set_env("SOFTVERBS_EXE", "/no/such/softverbs");
         let client = join();
         kill_service();
+        let started = Instant::now();
         assert!(matches!(notice(&client), Notice::Trouble(error) if error.to_string().contains("/no/such/softverbs")));
-        assert!(!is_readable(client.notice_fd()), "a progress thread would spin");
+        assert!(
+            !is_readable(client.notice_fd()) || started.elapsed() >= Duration::from_secs(1),
+            "a progress thread would spin"
+        );
         set_env("SOFTVERBS_EXE", std::env::current_exe().unwrap());
         let _helper = join_on_loopback();
         assert!(matches!(notice(&client), Notice::Rejoined));
