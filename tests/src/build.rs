@@ -19,11 +19,16 @@ pub fn repository() -> &'static Path {
 pub fn optional_input(variable: &str, what: &str) -> Option<PathBuf> {
     let path = env::var_os(variable).filter(|path| !path.is_empty());
     if path.is_none() {
-        assert!(env::var("CI").as_deref() != Ok("true"), "set {variable}: CI must check {what}");
-        // Written directly, because the test runner hides what passing tests print with `eprintln!`.
-        writeln!(io::stderr(), "NOT CHECKED: {what} ({variable} is not set)").expect("stderr is writable");
+        not_checked(what, &format!("{variable} is not set"));
     }
     path.map(PathBuf::from)
+}
+
+/// Says that `what` went unchecked, or fails under `CI=true`.
+pub(crate) fn not_checked(what: &str, why: &str) {
+    assert!(env::var("CI").as_deref() != Ok("true"), "CI must check {what}, but {why}");
+    // Written directly, because the test runner hides what passing tests print with `eprintln!`.
+    writeln!(io::stderr(), "NOT CHECKED: {what} ({why})").expect("stderr is writable");
 }
 
 /// Whether `SOFTVERBS_TEST_FULL=1` asks for the sizes that take too long for every run.

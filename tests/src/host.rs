@@ -4,7 +4,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::namespace::{Namespace, Privilege};
+use crate::build::not_checked;
+use crate::namespace::{Namespace, Privilege, other_user};
 use crate::program::Program;
 use crate::scratch::Scratch;
 use crate::{CProgram, NETDEV};
@@ -20,6 +21,8 @@ pub struct Host {
     pub(crate) addresses: (Ipv4Addr, Ipv6Addr),
     /// The options of `softverbs run` that select the testbed's link.
     pub(crate) link_options: Vec<String>,
+    /// Of the programs that are not started as its administrator.
+    pub(crate) privilege: Privilege,
 }
 
 impl Host {
@@ -31,6 +34,7 @@ impl Host {
             scratch: Arc::new(Scratch::new()),
             addresses: (Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST),
             link_options: vec!["--netdev".into(), netdev.into()],
+            privilege: Privilege::None,
         }
     }
 
@@ -46,6 +50,19 @@ impl Host {
     /// The same host, on which programs get no `--netdev` or `--link`.
     pub fn without_link_options(&self) -> Self {
         Self { link_options: Vec::new(), ..self.clone() }
+    }
+
+    /// The same host for a second user, who has another home. Only root has one, so for others this gives `None`.
+    pub fn stranger(&self) -> Option<Self> {
+        if other_user().is_none() {
+            not_checked("what another user can do", "the tests do not run as root");
+        }
+        other_user().map(|_| Self { name: "stranger", privilege: Privilege::Stranger, ..self.clone() })
+    }
+
+    /// The folder in /proc of a process that only holds this host's namespaces open.
+    pub fn proc(&self) -> PathBuf {
+        format!("/proc/{}", self.namespace.as_ref().expect("the host is private").pid()).into()
     }
 
     /// Programs' working and home folder, which both ends share.
@@ -80,7 +97,7 @@ impl Host {
 
     /// A program without the device.
     pub fn plain(&self, command_line: &str) -> Program {
-        Program::new(self.clone(), Privilege::None).args(command_line.split_whitespace())
+        Program::new(self.clone(), self.privilege).args(command_line.split_whitespace())
     }
 
     /// A program that may configure this host's network and mounts, or capture its packets.

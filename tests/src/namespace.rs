@@ -19,6 +19,8 @@ use rustix::thread::{
 };
 
 const NOBODY: u32 = 65534;
+/// A second unprivileged user, whom only root can become.
+pub(crate) const STRANGER: u32 = 65533;
 
 /// The user and group that programs run as, where they differ from ours.
 pub(crate) fn other_user() -> Option<u32> {
@@ -28,6 +30,8 @@ pub(crate) fn other_user() -> Option<u32> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Privilege {
     None,
+    /// None, and another user than the other programs.
+    Stranger,
     /// May configure the namespace's network and mounts, and capture packets.
     Admin,
     /// Ours, unchanged.
@@ -111,13 +115,16 @@ pub(crate) fn confine(command: &mut Command, namespace: Option<&Namespace>, priv
     unsafe { command.pre_exec(enter) };
 }
 
+fn become_user(id: u32) -> io::Result<()> {
+    set_thread_groups(&[])?;
+    set_thread_gid(Gid::from_raw(id))?;
+    Ok(set_thread_uid(Uid::from_raw(id))?)
+}
+
 fn assume(privilege: Privilege) -> io::Result<()> {
     match (privilege, other_user()) {
-        (Privilege::None, Some(id)) => {
-            set_thread_groups(&[])?;
-            set_thread_gid(Gid::from_raw(id))?;
-            set_thread_uid(Uid::from_raw(id))?;
-        }
+        (Privilege::None, Some(id)) => become_user(id)?,
+        (Privilege::Stranger, _) => become_user(STRANGER)?,
         (Privilege::None, None) => clear_ambient_capability_set()?,
         (Privilege::Admin, Some(_)) | (Privilege::Caller, _) => {}
         // Entering a user namespace grants every capability, but only ambient ones outlast exec.

@@ -109,7 +109,7 @@ impl Program {
         let mut command = Command::new(&words[0]);
         let mut folder = PathBuf::from(".");
         if self.privilege != Privilege::Caller {
-            folder = scratch.home();
+            folder = if self.privilege == Privilege::Stranger { scratch.strangers_home() } else { scratch.home() };
             command.env_clear().env("PATH", format!("{}:{SYSTEM_PATH}", scratch.bin().display()));
             command.env("HOME", &folder).env("TMPDIR", &folder);
         }

@@ -9,7 +9,7 @@ use std::sync::{Mutex, OnceLock};
 use tempfile::TempDir;
 
 use crate::build::{self, run_tool};
-use crate::namespace::other_user;
+use crate::namespace::{STRANGER, other_user};
 
 /// How much of each stream a failure shows.
 const SHOWN_LINES: usize = 60;
@@ -36,6 +36,13 @@ impl Scratch {
 
     pub(crate) fn home(&self) -> PathBuf {
         self.folder.path().join("home")
+    }
+
+    pub(crate) fn strangers_home(&self) -> PathBuf {
+        let home = self.folder.path().join("stranger");
+        fs::create_dir_all(&home).and_then(|()| chown(&home, Some(STRANGER), Some(STRANGER))).expect("we are root");
+        fs::set_permissions(&home, Permissions::from_mode(0o755)).expect("we are root");
+        home
     }
 
     pub(crate) fn bin(&self) -> PathBuf {

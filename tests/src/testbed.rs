@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use crate::host::Host;
-use crate::namespace::Namespace;
+use crate::namespace::{Namespace, Privilege};
 use crate::program::{Finished, Program};
 use crate::scratch::Scratch;
 
@@ -87,6 +87,7 @@ impl Testbed {
             scratch: scratch.clone(),
             addresses: (Ipv4Addr::new(10, 77, 0, number), Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, number.into())),
             link_options: Vec::new(),
+            privilege: Privilege::None,
         };
         let mut server = new_host("server", 1, Namespace::new(None));
         // With different indexes at the two ends, the kernel reports a change of carrier without delay.

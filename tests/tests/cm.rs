@@ -1,10 +1,8 @@
 //! librdmacm's interface, ports and the lives of processes, through the program in `tests/c/cm` and the examples.
 
-use std::fs;
 use std::time::Duration;
 
-use rustix::process::{Pid, kill_process};
-use softverbs_tests::{CProgram, Host, Layout, Running, Signal, Testbed, newer_rdma_core, on_every_layout};
+use softverbs_tests::{CProgram, Host, Layout, Running, Signal, Testbed, footprint, newer_rdma_core, on_every_layout};
 
 const PORT: u16 = 7000;
 const LONG: Duration = Duration::from_secs(180);
@@ -44,13 +42,6 @@ fn ping(client: &mut Running) {
 
 fn await_count(program: &mut Running, text: &str, count: usize) {
     program.await_until(&format!("{count} of {text:?}"), |program| program.output().matches(text).count() >= count);
-}
-
-/// A figure that the host service reports about itself.
-fn counter(host: &Host, name: &str) -> u64 {
-    let status: serde_json::Value = serde_json::from_str(&host.softverbs("stat --json").succeed().stdout).unwrap();
-    let service = &status["service"];
-    service[name].as_u64().or(service["counters"][name].as_u64()).unwrap_or_else(|| panic!("no {name} in {status}"))
 }
 
 macro_rules! checks {
@@ -140,7 +131,7 @@ fn connections_and_listeners_outlive_the_host_service(layout: Layout) {
     let (mut polite, mut victim) = (dial(&bed), dial(&bed));
     let hosts = if layout == Layout::Veth { &[&bed.server, &bed.client][..] } else { &[&bed.server] };
     for host in hosts {
-        kill_process(Pid::from_raw(counter(host, "pid") as i32).unwrap(), Signal::KILL).unwrap();
+        host.kill_service();
     }
     ping(&mut polite);
     ping(&mut victim);
@@ -157,14 +148,6 @@ fn a_thousand_connections_are_open_at_once(layout: Layout) {
     assert_eq!(server.succeed().stdout.matches("ESTABLISHED 0").count(), 1000);
 }
 
-/// Open descriptors, and kibibytes of private memory.
-fn footprint(pid: u32) -> (usize, u64) {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let memory =
-        status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse().ok());
-    (fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(), memory.unwrap())
-}
-
 #[test]
 fn ten_thousand_connections_leak_nothing() {
     const CYCLES: usize = 10_000;
@@ -173,11 +156,11 @@ fn ten_thousand_connections_leak_nothing() {
     // With so few QP numbers, a leaked one soon fails a cycle.
     let cycle = bed.client.run(&format!("cm cycle {} {PORT} {CYCLES}", bed.server.address()));
     let mut client = cycle.options("--limit max_qp=4").timeout(LONG).spawn();
-    let pids = [client.pid(), server.pid(), counter(&bed.server, "pid") as u32];
+    let pids = [client.pid(), server.pid(), bed.server.service_figure("pid") as u32];
     let [warm, done] = [("warm", CYCLES / 4), ("done", CYCLES)].map(|(stage, cycles)| {
         client.await_output(stage);
         await_count(&mut server, "DISCONNECTED 0", cycles);
-        server.await_until("only its own port to be bound", |_| counter(&bed.server, "cm_ports") == 1);
+        server.await_until("only its own port to be bound", |_| bed.server.service_figure("cm_ports") == 1);
         let footprints = pids.map(footprint);
         client.write("\n");
         footprints
@@ -186,7 +169,7 @@ fn ten_thousand_connections_leak_nothing() {
         // Less than 70 bytes a cycle. The service may still hold the socket of `stat`.
         assert!(fds <= fds_before + 1 && memory < memory_before + 512, "{warm:?} grew to {done:?}");
     }
-    assert!(counter(&bed.server, "cm_connections") <= 2048 + 2);
+    assert!(bed.server.service_figure("cm_connections") <= 2048 + 2);
     client.succeed();
 }
 

@@ -41,7 +41,20 @@ int message_fd(void);
 bool poll_message(struct ibv_wc *message);
 struct ibv_wc await_message(void);
 
+/* stream.c. A stream gives its id a QP. `advance_stream` never waits, and returns the first error. */
+struct stream;
+struct stream *open_stream(struct rdma_cm_id *id, uint32_t longest);
+void close_stream(struct stream *stream);
+enum ibv_wc_status advance_stream(struct stream *stream);
+/* How many messages have gone each way. */
+uint32_t stream_progress(const struct stream *stream);
+
+/* node.c */
+void node(void);
+
 /* peers.c */
+/* Prints `stage` and waits for a byte of input. */
+void pause_at(const char *stage);
 void serve(const char *host, int port);
 void dial(const char *host, int port);
 void cycle(const char *host, int port, int count);

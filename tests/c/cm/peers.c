@@ -97,8 +97,7 @@ void dial(const char *host, int port)
 	print_event(channel);
 }
 
-/* Lets the test look at this process. */
-static void pause_at(const char *stage)
+void pause_at(const char *stage)
 {
 	char byte;
 	puts(stage);
