@@ -16,11 +16,9 @@ fn testbed(layout: Layout) -> Testbed {
 
 /// Returns the client and the server.
 fn pair(bed: &Testbed, command: &str, change: impl Fn(Program) -> Program) -> [Finished; 2] {
-    let mut server = change(bed.server.run(command)).spawn();
-    server.await_tcp_port(PORT);
-    let client = change(bed.client.run(command)).arg(bed.server.address()).succeed();
-    bed.assert_link_used(&client);
-    [client, server.succeed()]
+    let ends = bed.pair(PORT, |host| change(host.run(command)));
+    bed.assert_link_used(&ends[0]);
+    ends
 }
 
 fn packets_cause_no_allocation(layout: Layout) {

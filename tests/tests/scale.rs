@@ -205,7 +205,8 @@ fn a_soak_under_faults_leaves_memory_and_descriptors_flat() {
     let start = |program: Program| {
         program.options(FAULTS).env("ACK_TIMEOUT", "19").timeout(duration + Duration::from_secs(300)).spawn()
     };
-    let mut ranks: Vec<_> = team(&hosts, "scale soak", &[]).into_iter().map(start).collect();
+    let mut ranks: Vec<_> =
+        team(&hosts, "scale soak", &[("IS_LONG", is_full_size().into())]).into_iter().map(start).collect();
     let (began, mut epochs) = (Instant::now(), 0);
     let mut run_until = |ranks: &mut [Running], elapsed: Duration| {
         loop {
@@ -224,13 +225,13 @@ fn a_soak_under_faults_leaves_memory_and_descriptors_flat() {
         }
     };
 
-    run_until(&mut ranks, duration / 10);
+    run_until(&mut ranks, duration / 20);
     let services = [&bed.server, &bed.client].map(service_pid);
     let pids: Vec<_> = ranks.iter().map(Running::pid).chain(services).collect();
     let survey = || pids.iter().map(|&pid| Holdings::of(pid)).collect::<Vec<_>>();
     let warm = survey();
     println!("four ranks and two host services, after {:.0?}: {warm:?}", began.elapsed());
-    for tenths in if is_full_size() { 2..=10 } else { 10..=10 } {
+    for tenths in if is_full_size() { 1..=10 } else { 10..=10 } {
         let epochs = run_until(&mut ranks, duration * tenths / 10);
         // A visitor's rings go only once its death has been noticed.
         let (deadline, mut now) = (Instant::now() + Duration::from_secs(30), survey());

@@ -112,7 +112,7 @@ fn every_case_has_a_test_and_a_name_of_its_own() {
 }
 
 /// It runs one thread at a time, and without fair turns a poller would starve the others.
-const VALGRIND: &str = "valgrind --quiet --error-exitcode=9 --fair-sched=yes --num-callers=8";
+const VALGRIND: &str = "valgrind --quiet --error-exitcode=9 --fair-sched=yes --read-inline-info=no";
 
 #[test]
 fn threads_under_valgrind() {

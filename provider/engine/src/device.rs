@@ -95,10 +95,7 @@ impl State {
 impl Device {
     /// Reads the settings on first use. It starts no thread and opens no socket: [`Device::open`] does.
     pub fn get() -> Result<&'static Device> {
-        DEVICE
-            .get_or_init(|| Device::new().inspect_err(crate::diagnosis::explainer::print))
-            .as_ref()
-            .map_err(Error::clone)
+        DEVICE.get_or_init(|| Device::new().inspect_err(crate::stderr::print)).as_ref().map_err(Error::clone)
     }
 
     pub(crate) fn existing() -> Option<&'static Device> {

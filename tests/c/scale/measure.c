@@ -9,10 +9,9 @@ static uint64_t phase_start;
 static long base_kib;
 
 /* A huge page would make the memory in use jump. The host service inherits this, so it comes before main(). */
-__attribute__((constructor)) static void prepare(void)
+__attribute__((constructor)) static void avoid_huge_pages(void)
 {
 	OK(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0));
-	patience_seconds = 100;
 }
 
 size_t parameter(const char *name)

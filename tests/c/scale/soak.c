@@ -275,6 +275,27 @@ static void swap_visitors(uint64_t epoch, uint64_t round)
 	CHECK(waitpid(child, &status, 0) == child && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
 }
 
+/*
+ * The host service remembers its last 2,048 connections, and --fault its last 65,536 hits. At the soak's pace they
+ * would take most of it to fill, and look like leaks.
+ */
+static void fill_bounded_records(struct rdma_cm_id *listener)
+{
+	const int connections = 1200, datagrams = 2000000;
+	for (int i = 0; i < connections; i++)
+		use_managed_link(listener, rank ^ 1, i);
+
+	struct side *side = open_link(near, SHAPE(.type = UD, .depth = 1024), rank).side;
+	for (int i = 1; i <= datagrams; i++) {
+		if (i % 1000)
+			post(side, unsignalled(work(side, SEND, 0)));
+		else
+			run(side, work(side, SEND, 0), SUCCESS);
+	}
+	barrier();
+	reliable_messages = 0;
+}
+
 TRAFFIC_CASE(soak)
 {
 	struct link lasting[RANKS];
@@ -284,6 +305,8 @@ TRAFFIC_CASE(soak)
 	struct rdma_cm_id *listener = start_listening();
 	for (int step = 1; step < RANKS; step++)
 		lasting[rank ^ step] = open_link(near, SHAPE(), rank ^ step);
+	if (parameter("IS_LONG"))
+		fill_bounded_records(listener);
 
 	for (uint64_t epoch = 0; getchar() != EOF; epoch++) {
 		for (int turn = 0; turn < ROUNDS_PER_EPOCH; turn++, round++) {

@@ -39,7 +39,7 @@ static void wake(atomic_uint *count)
 static void await_count(atomic_uint *count, unsigned wanted)
 {
 	for (unsigned seen; (seen = *count) < wanted;)
-		if (syscall(SYS_futex, count, FUTEX_WAIT, seen, &(struct timespec){ .tv_sec = patience_seconds }))
+		if (syscall(SYS_futex, count, FUTEX_WAIT, seen, &(struct timespec){ .tv_sec = HANG_SECONDS }))
 			CHECK(errno != ETIMEDOUT);
 }
 

@@ -96,7 +96,7 @@ static void drive_to_the_end(struct stream *streams, int count, enum ibv_wr_opco
 		}
 		if (have_ended)
 			return;
-		CHECK(poll(channels, count, patience_seconds * 1000) > 0);
+		CHECK(poll(channels, count, HANG_SECONDS * 1000) > 0);
 		for (int i = 0; i < count; i++)
 			if (channels[i].revents)
 				consume_cq_event(streams[i].side);

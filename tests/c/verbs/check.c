@@ -9,7 +9,6 @@
 /* A waiter polls flat out at first, so that both the program and the progress thread get to move packets. */
 #define EAGER_ROUNDS 200
 
-unsigned patience_seconds = 20;
 __thread const char *current_line = "the start";
 /* The latest note for each first word. */
 static __thread char notes[6][64];
@@ -58,7 +57,7 @@ void be_patient(struct patience *patience, const char *what)
 	uint64_t now = nanoseconds(CLOCK_MONOTONIC);
 	if (!patience->since)
 		patience->since = now;
-	if (now - patience->since > patience_seconds * 1000000000ull)
+	if (now - patience->since > HANG_SECONDS * 1000000000ull)
 		fail("%s never came true", what);
 	usleep(100);
 }

@@ -215,6 +215,8 @@ TRAFFIC_CASE(the_device_maps_none_of_its_own_things_where_a_region_was)
 {
 	const int depth = 50000;
 	PAIR(.depth = depth, .idle = true);
+	/* libc maps an arena for a thread that starts. */
+	await_progress_thread();
 	uint8_t *memory = new_memory(LARGE, 0);
 	struct ibv_mr *mr = MADE(ibv_reg_mr(b->pd, memory, LARGE, ALL_ACCESS));
 	OK(munmap(memory, LARGE));

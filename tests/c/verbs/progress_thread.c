@@ -38,20 +38,26 @@ static void on_signal(int signal, siginfo_t *info, void *context)
 	errno = error;
 }
 
+/* Only once it sleeps. */
 static pid_t find_progress_thread(void)
 {
 	glob_t threads;
 	pid_t found = 0;
-	OK(glob("/proc/self/task/*/comm", 0, NULL, &threads));
+	OK(glob("/proc/self/task/*/stat", 0, NULL, &threads));
 	for (char **path = threads.gl_pathv; *path; path++) {
-		char name[32];
+		char status[64];
 		FILE *file = MADE(fopen(*path, "r"));
-		if (!strcmp(MADE(fgets(name, sizeof(name), file)), "softverbs\n"))
-			found = atoi(*path + strlen("/proc/self/task/"));
+		if (strstr(MADE(fgets(status, sizeof(status), file)), "(softverbs) S"))
+			found = atoi(status);
 		fclose(file);
 	}
 	globfree(&threads);
 	return found;
+}
+
+void await_progress_thread(void)
+{
+	UNTIL((progress_thread = find_progress_thread()));
 }
 
 void hold_progress_thread(void)
@@ -61,7 +67,7 @@ void hold_progress_thread(void)
 		struct sigaction action = { .sa_sigaction = on_signal, .sa_flags = SA_SIGINFO };
 		OK(sigaction(SIGSEGV, &action, &device_actions[0]));
 		OK(sigaction(SIGBUS, &action, &device_actions[1]));
-		UNTIL((progress_thread = find_progress_thread()));
+		await_progress_thread();
 	}
 	/* If it was caught with a lock, the trial lasts until it has withdrawn its offer. */
 	do {

@@ -81,7 +81,7 @@ struct patience {
 	unsigned rounds;
 	uint64_t since;
 };
-extern unsigned patience_seconds;
+#define HANG_SECONDS 90
 void be_patient(struct patience *patience, const char *what);
 uint64_t nanoseconds(clockid_t clock);
 /* Gives something that must not happen the time to happen. */
@@ -251,6 +251,8 @@ void expect_refusal(struct side *side, struct work work, enum ibv_wc_status stat
 
 /* The device's progress thread (progress_thread.c) */
 
+/* Returns once it has started. */
+void await_progress_thread(void);
 /* Until it is released, packets move only inside this thread's calls. The rest here needs a first call of this. */
 void hold_progress_thread(void);
 void release_progress_thread(void);

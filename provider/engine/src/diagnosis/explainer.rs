@@ -8,7 +8,6 @@ use rustc_hash::{FxHashSet, FxHasher};
 use softverbs_transport::Time;
 use softverbs_wire::Qpn;
 
-pub use crate::stderr::print;
 use crate::{Device, Verb, clock, stderr};
 
 /// How long a program gets to show that a failure was no surprise to it.
@@ -62,7 +61,7 @@ impl Explainer {
     pub fn insist(&mut self, text: impl Display) {
         let text = text.to_string();
         if self.said.len() < MOST_CAUSES && self.said.insert(cause_of(&text)) {
-            print(&text);
+            stderr::print_str(&text);
         }
     }
 

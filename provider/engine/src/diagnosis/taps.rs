@@ -11,11 +11,10 @@ use softverbs_wire::{Envelope, Packet, Psn, Qpn, Service};
 
 use super::capture::Capture;
 use super::counters::{Counter, Counters};
-use super::explainer;
 use super::faults::{Fault, Faults};
 use crate::link::{Gate, Incoming, Via};
 use crate::objects::QueuePair;
-use crate::{Result, Settings, clock};
+use crate::{Result, Settings, clock, stderr};
 
 /// How far a reordered packet falls behind.
 const REORDER_DELAY: Duration = Duration::from_micros(200);
@@ -87,7 +86,7 @@ impl Taps {
             // One seed has to repeat the whole run, however often it opens the device.
             static DRAWN: OnceLock<u64> = OnceLock::new();
             let announce = || {
-                explainer::print(&format_args!("faults are drawn with --seed {drawn_seed}; give that to repeat them"));
+                stderr::print(&format_args!("faults are drawn with --seed {drawn_seed}; give that to repeat them"));
                 drawn_seed
             };
             Faults::new(rates, settings.seed.unwrap_or_else(|| *DRAWN.get_or_init(announce)))
