@@ -6,7 +6,9 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use softverbs_tests::workload::{self, figure};
-use softverbs_tests::{CProgram, Finished, Host, Layout, Program, Running, Testbed, is_full_size, on_every_layout};
+use softverbs_tests::{
+    CProgram, Finished, Host, Layout, Program, Running, Testbed, footprint, is_full_size, on_every_layout,
+};
 
 const MIB: u64 = 1 << 20;
 
@@ -166,14 +168,9 @@ struct Holdings {
 
 impl Holdings {
     fn of(pid: u32) -> Holdings {
-        let read = |file| fs::read_to_string(format!("/proc/{pid}/{file}")).expect("the process lives");
-        let memory = read("smaps_rollup");
-        let private_kib = memory.split_whitespace().skip_while(|word| *word != "Anonymous:").nth(1);
-        Holdings {
-            private_kib: private_kib.and_then(|kib| kib.parse().ok()).expect("Linux reports it"),
-            descriptors: fs::read_dir(format!("/proc/{pid}/fd")).expect("the process lives").count(),
-            rings: read("maps").matches("/memfd:").count(),
-        }
+        let (descriptors, private_kib) = footprint(pid);
+        let mappings = fs::read_to_string(format!("/proc/{pid}/maps")).expect("the process is alive");
+        Holdings { private_kib, descriptors, rings: mappings.matches("/memfd:").count() }
     }
 
     fn is_within(&self, earlier: &Holdings) -> bool {
@@ -185,11 +182,6 @@ impl Holdings {
             && self.descriptors <= earlier.descriptors + SLACK_SOCKETS
             && self.rings <= earlier.rings
     }
-}
-
-fn service_pid(host: &Host) -> u32 {
-    let status: serde_json::Value = serde_json::from_str(&host.softverbs("stat --json").succeed().stdout).unwrap();
-    status["service"]["pid"].as_u64().expect("the service runs") as u32
 }
 
 /// Two ranks on each of two hosts, so that each has peers on a ring and over UDP.
@@ -226,7 +218,7 @@ fn a_soak_under_faults_leaves_memory_and_descriptors_flat() {
     };
 
     run_until(&mut ranks, duration / 20);
-    let services = [&bed.server, &bed.client].map(service_pid);
+    let services = [&bed.server, &bed.client].map(|host| host.service_figure("pid") as u32);
     let pids: Vec<_> = ranks.iter().map(Running::pid).chain(services).collect();
     let survey = || pids.iter().map(|&pid| Holdings::of(pid)).collect::<Vec<_>>();
     let warm = survey();

@@ -6,11 +6,11 @@
 //! library's private layout and [`imports`] takes over the few calls that would go to the kernel.
 
 mod allocator;
-pub mod boundary;
+mod boundary;
 mod c_heap;
 mod cm;
-pub mod event_fd;
-pub mod imports;
+mod event_fd;
+mod imports;
 mod lock;
 mod log;
 mod rdma_core;
