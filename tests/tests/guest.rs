@@ -36,13 +36,14 @@ fn address_sanitizer_finds_nothing() {
 
 #[test]
 fn debuggers_and_tracers_work() {
-    let bed = Testbed::new(Layout::Ring);
-    bed.server.compile(&CProgram::new("examples/rdma_write.c"));
     for tool in [
         "strace -f -o /dev/null",
         "gdb -batch -nx -return-child-result -ex run --args",
         "valgrind --quiet --error-exitcode=9 --leak-check=full --errors-for-leak-kinds=definite",
     ] {
+        // On a host of its own, so that it has to start the service.
+        let bed = Testbed::new(Layout::Ring);
+        bed.server.compile(&CProgram::new("examples/rdma_write.c"));
         let finished = bed.server.run(&format!("{tool} rdma_write")).succeed();
         assert!(finished.stdout.contains(ARRIVED), "{tool}");
         assert_eq!(finished.explanations(), [""; 0], "{tool}");

@@ -52,7 +52,8 @@ fn each_package_runs_the_main_job() {
     let install = r#"
         mount -t tmpfs -o mode=755 none /mnt
         install -D /var/lib/dpkg/status /mnt/var/lib/dpkg/status
-        dpkg --root /mnt --log /dev/null --force-not-root --no-triggers --install "$0""#;
+        test "$(id -u)" = 0 || as_root='unshare --map-root-user'
+        $as_root dpkg --root /mnt --log /dev/null --no-triggers --install "$0""#;
     host.admin("sh -ec").arg(install).arg(deb).succeed();
     host.plain("rm -r .cache unpacked").succeed();
     assert_it_works(&bed, Path::new("/mnt/usr"));
