@@ -168,7 +168,12 @@ impl Outlets {
     /// Copies a finished packet to wherever it goes. Where there is no room, it is lost.
     pub fn send(&mut self, route: Route, to: &Destination, packet: &[u8], corrupted: bool, observer: &mut Observer) {
         match route {
-            Route::Nowhere(_) => observer.counters.add(Counter::Unreachable, 1),
+            Route::Nowhere(why) => {
+                observer.counters.add(Counter::Unreachable, 1);
+                if let (Unreachable::NoRing, Some(trouble)) = (why, &self.neighbours.trouble) {
+                    observer.explainer.say(trouble);
+                }
+            }
             Route::Multicast => {
                 for route in self.group_routes(to) {
                     self.send(route, to, packet, corrupted, observer);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use softverbs_host::udp::{Sender, Senders};
-use softverbs_host::{Block, LinkChoice};
+use softverbs_host::{Advised, Block, LinkChoice};
 use softverbs_transport::Time;
 use softverbs_wire::{Envelope, icrc};
 
@@ -174,7 +174,9 @@ impl Trains {
                 "a packet of {segment_len} bytes is too large for the route to {destination}; set path_mtu to at most \
                  the port's active_mtu, or raise the interface's MTU"
             )),
-            _ => observer.explainer.say(format_args!("packets from {source} to {destination} cannot be sent: {errno}")),
+            _ => observer
+                .explainer
+                .say(format_args!("packets from {source} to {destination} cannot be sent: {}", Advised(errno))),
         }
     }
 }
