@@ -111,8 +111,7 @@ fn a_peer_that_dies_with_the_service_is_disconnected_or_fails(layout: Layout) {
     survivor.await_cm_listener();
     let [victim, mut sleeper] = [(); 2].map(|()| {
         let mut client = bed.client.run(&format!("cm dial {} {PORT}", bed.server.address())).spawn();
-        client.write("ping\n");
-        client.await_output("pong 1");
+        client.await_output("ESTABLISHED");
         client.stop();
         client
     });
@@ -123,7 +122,7 @@ fn a_peer_that_dies_with_the_service_is_disconnected_or_fails(layout: Layout) {
 
     sleeper.signal(Signal::CONT);
     sleeper.write("ping\n");
-    sleeper.await_output("pong 2");
+    sleeper.await_output("pong 1");
     assert_eq!(survivor.output().matches("DISCONNECTED").count(), 1, "being stopped is not being dead");
 }
 

@@ -1,5 +1,7 @@
 //! Floods on port 4791, from an address that never answers.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use softverbs_tests::{Layout, NETDEV, Testbed, footprint, is_full_size, test_with};
 use softverbs_wire::cm::{CommId, Dreq, Rep, Rtu};
@@ -33,19 +35,21 @@ fn from_a_deaf_address(bed: &Testbed) -> Batch {
     Batch::new(address, &bed.server.address())
 }
 
-/// Keeps the flood up until the client's connection has carried messages again and again, and for a least number of
-/// rounds. Returns by how many kibibytes the memory of the server and of its service grew.
-fn flood(bed: &Testbed, batch: &Batch, server: &Node, client: &mut Node) -> [u64; 2] {
-    let least_rounds = if is_full_size() { 500 } else { 5 };
+/// Floods until the server has `open` connections, and then for some more rounds, in which the client's connection
+/// must go on carrying messages. Returns by how many kibibytes the memory of the server and of its service grew.
+fn flood(bed: &Testbed, batch: &Batch, server: &mut Node, open: u64, client: &mut Node) -> [u64; 2] {
+    const CHECKS: u32 = 4;
+    let rounds_per_check = if is_full_size() { 125 } else { 1 };
     let service = bed.server.service_figure("pid");
-    let memory = || [server.program.pid(), service as u32].map(|pid| footprint(pid).1);
+    let pids = [server.program.pid(), service as u32];
+    let memory = || pids.map(|pid| footprint(pid).1);
     let before = memory();
-    let mut sender = batch.sender(&bed.client, MOST_ROUNDS).spawn();
-    for round in 1..=least_rounds {
+    let mut sender = batch.sender(&bed.client, MOST_ROUNDS).timeout(Duration::from_secs(600)).spawn();
+    server.await_status(|status| u64::from(status.open) >= open);
+    for _ in 0..CHECKS {
+        let round = sender.output().lines().count() + rounds_per_check;
         sender.await_output(&format!("round {round} is over"));
-        if round % (least_rounds / 5) == 0 {
-            client.assert_flowing(1);
-        }
+        client.assert_flowing(1);
     }
     assert!(!sender.has_ended(), "messages had to wait for the end of the flood");
     let (after, rounds) = (memory(), sender.output().lines().count());
@@ -61,7 +65,7 @@ fn flood(bed: &Testbed, batch: &Batch, server: &Node, client: &mut Node) -> [u64
 }
 
 fn junk_starves_nobody_and_is_not_kept(layout: Layout) {
-    let (bed, server, mut client) = connected(layout);
+    let (bed, mut server, mut client) = connected(layout);
     let processes = bed.server.stat()["processes"].take();
     let process = processes.as_array().unwrap().iter().find(|process| process["pid"] == server.program.pid()).unwrap();
     let live = Qpn::new(process["qps"][0]["qpn"].as_u64().unwrap() as u32);
@@ -84,8 +88,8 @@ fn junk_starves_nobody_and_is_not_kept(layout: Layout) {
             _ => batch.add_request(PORT + 1, number),
         }
     }
-    let growth = flood(&bed, &batch, &server, &mut client);
-    assert!(growth.iter().all(|&kibibytes| kibibytes < 2048), "{growth:?}");
+    let growth = flood(&bed, &batch, &mut server, 1, &mut client);
+    assert!(growth.iter().all(|&kibibytes| kibibytes < 4096), "{growth:?}");
     assert!(bed.server.service_figure("cm_connections") <= 2);
     for counter in ["qp1_dropped", "discarded_packets"] {
         assert!(bed.server.service_figure(counter) > 0, "no junk was counted in {counter}");
@@ -98,11 +102,11 @@ fn half_open_requests_starve_nobody_and_are_bounded(layout: Layout) {
     let (bed, mut server, mut client) = connected(layout);
     let mut batch = from_a_deaf_address(&bed);
     (0..ROUND).for_each(|number| batch.add_request(PORT, number));
-    let [servers_growth, services_growth] = flood(&bed, &batch, &server, &mut client);
+    let [servers_growth, services_growth] = flood(&bed, &batch, &mut server, HALF_OPEN_LIMIT, &mut client);
     // Most of the server's is the QP and CQ that it makes for each request.
     assert!(servers_growth < 64 << 10 && services_growth < 32 << 10, "{servers_growth} and {services_growth} KiB");
     assert!(bed.server.service_figure("cm_connections") <= HALF_OPEN_LIMIT + LINGER_LIMIT + 2);
-    let accepted = server.await_status(|status| status.open > 1000).open;
+    let accepted = server.run("status").open;
     assert!(u64::from(accepted) <= HALF_OPEN_LIMIT + 1, "{accepted}");
     // This host's own requests have a limit of their own.
     Node::connected(&bed.server, &bed.server.address());

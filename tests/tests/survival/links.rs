@@ -118,7 +118,7 @@ fn a_small_mtu_gives_small_packets_and_a_tiny_one_an_error() {
 #[test]
 fn an_mtu_that_shrinks_under_a_connection_is_explained_and_new_ones_fit() {
     let (bed, mut server, mut client) = connected(Layout::Veth);
-    for host in [&bed.server, &bed.client] {
+    for host in [&bed.client, &bed.server] {
         ip(host, &format!("link set {NETDEV} mtu 1500"));
     }
     client.await_explanation(&["is too large for the route", "MTU"]);
