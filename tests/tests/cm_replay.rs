@@ -237,8 +237,8 @@ fn captured_servers_get_the_messages_that_their_own_clients_sent() {
 fn a_stopped_server_asks_for_time_and_accepts_once() {
     let (bed, mut peer) = Peer::new();
     let req = peer.rping_request();
-    let server = serve(&bed.server, req.service.port());
-    stop(&server);
+    let mut server = serve(&bed.server, req.service.port());
+    server.stop();
     peer.send(req);
     peer.send(req);
     let mra @ Mra { subject: Subject::REQ, service_timeout: 24, .. } = next!(Mra at peer) else {
@@ -247,13 +247,6 @@ fn a_stopped_server_asks_for_time_and_accepts_once() {
     server.signal(Signal::CONT);
     assert_eq!((mra.remote_id, mra.local_id), (req.local_id, next!(Rep at peer).local_id));
     assert_eq!(server.succeed().stdout.matches("CONNECT_REQUEST").count(), 1);
-}
-
-fn stop(program: &Running) {
-    program.signal(Signal::STOP);
-    while !fs::read_to_string(format!("/proc/{}/stat", program.pid())).unwrap().contains(") T ") {
-        std::thread::yield_now();
-    }
 }
 
 #[test]
@@ -281,10 +274,10 @@ fn junk_is_dropped_and_unknown_questions_are_refused() {
 fn a_flood_of_requests_does_not_starve_this_host() {
     let (bed, mut peer) = Peer::new();
     let req = peer.rping_request();
-    let (stalled, _server) = (serve(&bed.server, req.service.port()), serve(&bed.server, 9));
+    let (mut stalled, _server) = (serve(&bed.server, req.service.port()), serve(&bed.server, 9));
     let mut established = bed.server.run("cm dial 127.0.0.1 9").spawn();
     established.await_output("ESTABLISHED");
-    stop(&stalled);
+    stalled.stop();
     for number in 1..=6000 {
         peer.send(Req { local_id: CommId(number), qpn: Qpn::new(number), ..req });
     }

@@ -13,11 +13,6 @@ fn ip(host: &Host, commands: &str) {
         .succeed();
 }
 
-/// Waits until the node's device has seen a change.
-fn await_events(node: &mut Node, event: &str, count: usize) {
-    node.program.await_until(&format!("{count} of {event:?}"), |node| node.output().matches(event).count() >= count);
-}
-
 #[test]
 fn a_connection_outlasts_a_short_outage() {
     let bed = testbed(Layout::Veth);
@@ -85,14 +80,14 @@ fn a_listener_follows_an_interface_that_is_made_anew() {
     // It is idle from here on, and so tells its service nothing.
     let mut idle = Node::listening(&bed.server, PORT + 1);
     ip(&bed.server, &format!("link del {NETDEV}"));
-    [&mut server, &mut client].into_iter().for_each(|node| await_events(node, "port error", 1));
+    [&mut server, &mut client].into_iter().for_each(|node| node.program.await_output("port error"));
 
     let client_pid = bed.client.proc().file_name().unwrap().display().to_string();
     ip(&bed.server, &format!("link add {NETDEV} index 12 type veth peer index 13 name {NETDEV} netns {client_pid}"));
     for host in [&bed.server, &bed.client] {
         ip(host, &format!("address add {}/24 dev {NETDEV}; link set {NETDEV} up", host.address()));
     }
-    [&mut server, &mut client].into_iter().for_each(|node| await_events(node, "port active", 1));
+    [&mut server, &mut client].into_iter().for_each(|node| node.program.await_output("port active"));
     client.run(&format!("dial {} {}", bed.server.address(), PORT + 1));
     assert_eq!(client.await_status(|status| status.established + status.refused == 2).refused, 0);
     idle.assert_flowing(1);
