@@ -41,10 +41,11 @@ int message_fd(void);
 bool poll_message(struct ibv_wc *message);
 struct ibv_wc await_message(void);
 
-/* stream.c. A stream gives its id a QP. `advance_stream` never waits, and returns the first error. */
+/* stream.c. A stream gives its id a QP; there is none for a request that has been withdrawn. */
 struct stream;
 struct stream *open_stream(struct rdma_cm_id *id, uint32_t longest);
 void close_stream(struct stream *stream);
+/* Never waits, and returns the first error. */
 enum ibv_wc_status advance_stream(struct stream *stream);
 /* How many messages have gone each way. */
 uint32_t stream_progress(const struct stream *stream);

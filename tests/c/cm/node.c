@@ -105,7 +105,7 @@ static int take_step(struct link *link, const struct news *news)
 		return rdma_connect(link->id, &param);
 	case RDMA_CM_EVENT_CONNECT_REQUEST:
 		link->stream = open_stream(link->id, memcmp(news->data, &longest, sizeof longest) ? 1 : longest);
-		return rdma_accept(link->id, &param);
+		return link->stream ? rdma_accept(link->id, &param) : -1;
 	case RDMA_CM_EVENT_ESTABLISHED:
 		link->is_established = true;
 		established++;

@@ -37,13 +37,17 @@ static void await_next(struct stream *stream, uint32_t index)
 
 struct stream *open_stream(struct rdma_cm_id *id, uint32_t longest)
 {
-	struct stream *stream = malloc(sizeof *stream);
-	*stream = (struct stream){ .id = id, .longest = longest, .slots = calloc(RECEIVES + 1, longest) };
-	CHECK((stream->cq = ibv_create_cq(id->verbs, RECEIVES + 1, NULL, NULL, 0)));
+	struct ibv_cq *cq = ibv_create_cq(id->verbs, RECEIVES + 1, NULL, NULL, 0);
+	CHECK(cq);
 	struct ibv_qp_init_attr init = {
-		.qp_type = IBV_QPT_RC, .send_cq = stream->cq, .recv_cq = stream->cq, .cap = { 1, RECEIVES, 1, 1, 0 }, .sq_sig_all = 1,
+		.qp_type = IBV_QPT_RC, .send_cq = cq, .recv_cq = cq, .cap = { 1, RECEIVES, 1, 1, 0 }, .sq_sig_all = 1,
 	};
-	CHECK(!rdma_create_qp(id, NULL, &init));
+	if (rdma_create_qp(id, NULL, &init)) {
+		CHECK(errno == EINVAL && !ibv_destroy_cq(cq));
+		return NULL;
+	}
+	struct stream *stream = malloc(sizeof *stream);
+	*stream = (struct stream){ .id = id, .cq = cq, .longest = longest, .slots = calloc(RECEIVES + 1, longest) };
 	CHECK((stream->mr = ibv_reg_mr(id->qp->pd, stream->slots, (RECEIVES + 1) * longest, IBV_ACCESS_LOCAL_WRITE)));
 	for (uint32_t index = 0; index < RECEIVES; index++)
 		await_next(stream, index);

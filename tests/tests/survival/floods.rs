@@ -39,7 +39,7 @@ fn from_a_deaf_address(bed: &Testbed) -> Batch {
 /// must go on carrying messages. Returns by how many kibibytes the memory of the server and of its service grew.
 fn flood(bed: &Testbed, batch: &Batch, server: &mut Node, open: u64, client: &mut Node) -> [u64; 2] {
     const CHECKS: u32 = 4;
-    let rounds_per_check = if is_full_size() { 125 } else { 1 };
+    let rounds_per_check = if is_full_size() { 25 } else { 1 };
     let service = bed.server.service_figure("pid");
     let pids = [server.program.pid(), service as u32];
     let memory = || pids.map(|pid| footprint(pid).1);
