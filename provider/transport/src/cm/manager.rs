@@ -90,7 +90,7 @@ pub struct Manager<Owner> {
     half_open: BTreeMap<Link, usize>,
     outputs: VecDeque<Output<Owner>>,
     last_id: u32,
-    /// Until then, what seems not to exist may yet be resumed, so nothing is refused.
+    /// Until then, what seems not to exist may yet be resumed, so it gets no answer.
     resuming_until: Time,
 }
 
@@ -180,7 +180,7 @@ impl<Owner: Copy> Manager<Owner> {
             (Some(known), None) => self.react(now, known.id, message),
             (Some(known), Some(opening)) if known.opening == opening => self.react(now, known.id, message),
             (_, Some(opening)) => self.admit(now, route, opening, listener),
-            (None, None) => self.refuse(now, route, orphan_answer(message)),
+            (None, None) => self.answer_for_absent(now, route, orphan_answer(message)),
         }
     }
 
@@ -226,20 +226,23 @@ impl<Owner: Copy> Manager<Owner> {
         opening: Opening,
         listener: impl FnOnce(&Opening) -> Option<Owner>,
     ) -> Result<(), Ignored> {
-        let refusal = |reason| Some(opening.refusal(CommId(0), reason));
+        let refusal = |reason| opening.refusal(CommId(0), reason);
         let Some(owner) = listener(&opening) else {
-            return self.refuse(now, route, refusal(RejectReason::INVALID_SERVICE_ID));
+            return self.answer_for_absent(now, route, Some(refusal(RejectReason::INVALID_SERVICE_ID)));
         };
-        if let Opening::Connect(req) = &opening {
-            if !matches!(req.transport, Req::RC | Req::UC) {
-                return self.refuse(now, route, refusal(RejectReason::INVALID_TRANSPORT));
+        let objection = match &opening {
+            Opening::Lookup(_) => None,
+            Opening::Connect(req) if !matches!(req.transport, Req::RC | Req::UC) => {
+                Some(RejectReason::INVALID_TRANSPORT)
             }
-            if Mtu::from_code(req.path_mtu.into()).is_none() {
-                return self.refuse(now, route, refusal(RejectReason::INVALID_MTU));
+            Opening::Connect(req) if Mtu::from_code(req.path_mtu.into()).is_none() => Some(RejectReason::INVALID_MTU),
+            Opening::Connect(req) => {
+                self.evict_stale(now, (route, req.guid, req.qpn)).then_some(RejectReason::STALE_CONNECTION)
             }
-            if self.evict_stale(now, (route, req.guid, req.qpn)) {
-                return self.refuse(now, route, refusal(RejectReason::STALE_CONNECTION));
-            }
+        };
+        if let Some(reason) = objection {
+            self.answer(route, refusal(reason));
+            return Ok(());
         }
         if self.half_open.get(&route.link).is_some_and(|&count| count >= HALF_OPEN_LIMIT) {
             return Err(Ignored::Flood);
@@ -250,10 +253,14 @@ impl<Owner: Copy> Manager<Owner> {
         Ok(())
     }
 
-    fn refuse(&mut self, now: Time, route: Route, answer: Option<Message>) -> Result<(), Ignored> {
-        let message = answer.filter(|_| now >= self.resuming_until).ok_or(Ignored::NoConnection)?;
-        self.outputs.push_back(Output::Send { owner: None, route, traffic_class: 0, message });
+    /// For a listener or a connection that does not exist.
+    fn answer_for_absent(&mut self, now: Time, route: Route, answer: Option<Message>) -> Result<(), Ignored> {
+        self.answer(route, answer.filter(|_| now >= self.resuming_until).ok_or(Ignored::NoConnection)?);
         Ok(())
+    }
+
+    fn answer(&mut self, route: Route, message: Message) {
+        self.outputs.push_back(Output::Send { owner: None, route, traffic_class: 0, message });
     }
 
     /// A peer that offers a QP which is already connected has forgotten that connection, so it is torn down.

@@ -187,13 +187,22 @@ fn a_deferred_request_comes_again_as_new() {
 }
 
 #[test]
-fn nothing_is_refused_while_owners_may_still_resume() {
+fn nothing_is_declared_absent_while_owners_may_still_resume() {
     let mut bench = Bench::new();
     bench.manager.expect_resumptions(bench.now);
     let dreq = Dreq { local_id: CommId(1), remote_id: CommId(2), ..Dreq::default() };
     assert_eq!(bench.receive_by(route(), dreq), Err(Ignored::NoConnection));
     bench.now = bench.now + Duration::from_secs(3);
     assert!(matches!(sent(&bench.receive(dreq))[..], [Message::Drep(_)]));
+}
+
+#[test]
+fn a_stale_request_is_refused_even_while_owners_may_still_resume() {
+    let mut bench = Bench::new();
+    bench.manager.expect_resumptions(bench.now);
+    bench.established(peer_request(1));
+    let answers = sent(&bench.receive(Req { local_id: CommId(77), ..peer_request(1) }));
+    assert_eq!(reason(&answers[1]), RejectReason::STALE_CONNECTION);
 }
 
 #[test]
