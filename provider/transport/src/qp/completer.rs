@@ -12,6 +12,9 @@ use crate::Time;
 
 /// After this silence a QP's packets are taken to have left the network.
 const FORSAKEN_AFTER: Duration = Duration::from_millis(40);
+/// Other senders can keep a crowded receiver's buffer full nearly all the time, and the few retries would all miss the
+/// moments when it has room. So once they are being used up, probes come at least this often.
+const PROBES_PER_RETRY: u32 = 32;
 const RNR_RETRY_FOR_EVER: u8 = 7;
 
 /// Everything here starts afresh when the peer acknowledges something new. Timers start at the next tick, so that
@@ -228,7 +231,6 @@ impl Requester {
         let Some(timeout) = config.attributes.ack_timeout() else { return Ok(forsaken_at) };
         if now - since >= timeout {
             stall.silent_since = Some(now);
-            patience.restart();
             self.use_retry(config, adapter)?;
             self.window.shrink(0);
             self.go_back();
@@ -238,11 +240,12 @@ impl Requester {
         // A QP that asks for no retries gets no probes either.
         let is_lossy = matches!(link, LinkState::Lossy | LinkState::LossyAndRead);
         let probe_at = (is_lossy && config.attributes.retry_count != 0).then(|| {
-            if now >= stall.last_probe.unwrap_or(since) + patience.duration(link) {
+            let longest = if stall.retries == 0 { timeout } else { timeout / PROBES_PER_RETRY };
+            if now >= stall.last_probe.unwrap_or(since) + patience.duration(link).min(longest) {
                 (*probe_due, stall.last_probe, stall.went_back) = (true, Some(now), false);
                 patience.probed(now, self.acknowledged);
             }
-            stall.last_probe.unwrap_or(since) + patience.duration(link)
+            stall.last_probe.unwrap_or(since) + patience.duration(link).min(longest)
         });
         Ok([Some(since + timeout), probe_at, forsaken_at].into_iter().flatten().min())
     }

@@ -92,11 +92,6 @@ impl Patience {
         self.doublings = (self.doublings + 1).min(15);
     }
 
-    /// At a timeout: a crowded receiver may need several tries, and there are few timeouts.
-    pub fn restart(&mut self) {
-        self.doublings = self.doublings.min(4);
-    }
-
     /// For an answer that shows a real loss: the probes were not too early.
     pub fn vindicated(&mut self) {
         self.doublings = 0;

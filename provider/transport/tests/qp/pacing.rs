@@ -22,7 +22,7 @@ fn a_peer_that_has_read_everything_is_probed_at_once() {
 }
 
 #[test]
-fn probes_go_on_after_a_timeout() {
+fn probes_stop_backing_off_after_a_timeout() {
     let mut a = Node::new(Service::Rc, Attributes { retry_count: 2, ..attributes() });
     a.post(write(), &[]);
     a.output();
@@ -30,7 +30,7 @@ fn probes_go_on_after_a_timeout() {
     while !a.wait(Lossy).1.is_empty() {
         sent_by_timeout[(a.now.0 / (4096 << 14)) as usize] += 1;
     }
-    assert!(sent_by_timeout.iter().all(|count| (4..10).contains(count)), "{sent_by_timeout:?}");
+    assert_eq!(sent_by_timeout, [7, 33, 33]);
     assert_eq!(a.completed(), [(0, Status::RetryExceeded)]);
 }
 
