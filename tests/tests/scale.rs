@@ -11,6 +11,9 @@ use softverbs_tests::{
 };
 
 const MIB: u64 = 1 << 20;
+/// perftest's ACK timeout gives up after half a second, for which a loaded machine can stop a process.
+const USUAL_TIMEOUT: u64 = 14;
+const PATIENT_TIMEOUT: u64 = 19;
 
 on_every_layout!(qps, regions, all_to_all, one_long_message);
 
@@ -26,8 +29,7 @@ fn team(hosts: &[&Host], command: &str, parameters: &[(&str, u64)]) -> Vec<Progr
     let board = hosts[0].home().join("board");
     // The last team's, if there was one.
     let _ = fs::remove_file(&board);
-    // perftest's timeout gives up after half a second, for which a loaded machine can stop a process.
-    let common = [("RANKS", hosts.len() as u64), ("ACK_TIMEOUT", if is_full_size() { 14 } else { 19 })];
+    let common = [("RANKS", hosts.len() as u64), ("ACK_TIMEOUT", PATIENT_TIMEOUT)];
     let member = |(rank, host): (usize, &&Host)| {
         let program = host.run(command).env("BOARD", &board).env("RANK", rank.to_string());
         common.iter().chain(parameters).fold(program, |program, (name, value)| program.env(name, value.to_string()))
@@ -120,7 +122,8 @@ fn all_to_all(layout: Layout) {
 /// The receiver is on the server, and the senders are on the client.
 fn gather(bed: &Testbed, command: &str, senders: u64, size: u64, message: u64) -> Vec<Finished> {
     let hosts = [vec![&bed.server], vec![&bed.client; senders as usize]].concat();
-    let team = run_team(&hosts, command, &[("SIZE", size), ("MESSAGE", message)]);
+    let timeout = if is_full_size() { USUAL_TIMEOUT } else { PATIENT_TIMEOUT };
+    let team = run_team(&hosts, command, &[("SIZE", size), ("MESSAGE", message), ("ACK_TIMEOUT", timeout)]);
     team.iter().for_each(|member| bed.assert_link_used(member));
     team
 }
@@ -194,9 +197,7 @@ fn a_soak_under_faults_leaves_memory_and_descriptors_flat() {
 
     let bed = testbed(Layout::Veth);
     let hosts = [&bed.server, &bed.server, &bed.client, &bed.client];
-    let start = |program: Program| {
-        program.options(FAULTS).env("ACK_TIMEOUT", "19").timeout(duration + Duration::from_secs(300)).spawn()
-    };
+    let start = |program: Program| program.options(FAULTS).timeout(duration + Duration::from_secs(300)).spawn();
     let mut ranks: Vec<_> =
         team(&hosts, "scale soak", &[("IS_LONG", is_full_size().into())]).into_iter().map(start).collect();
     let (began, mut epochs) = (Instant::now(), 0);
