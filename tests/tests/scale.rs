@@ -31,7 +31,8 @@ fn team(hosts: &[&Host], command: &str, parameters: &[(&str, u64)]) -> Vec<Progr
     let _ = fs::remove_file(&board);
     let common = [("RANKS", hosts.len() as u64), ("ACK_TIMEOUT", PATIENT_TIMEOUT)];
     let member = |(rank, host): (usize, &&Host)| {
-        let program = host.run(command).env("BOARD", &board).env("RANK", rank.to_string());
+        let program =
+            host.run(command).timeout(Duration::from_secs(600)).env("BOARD", &board).env("RANK", rank.to_string());
         common.iter().chain(parameters).fold(program, |program, (name, value)| program.env(name, value.to_string()))
     };
     hosts.iter().enumerate().map(member).collect()
