@@ -37,7 +37,7 @@ enum Step {
         offset: u8,
         bytes: [u8; 8],
     },
-    /// Later packets are streamed, and may stay hidden until the release.
+    /// Packets are streamed until the next release.
     Stream,
     Release,
 }
@@ -48,7 +48,7 @@ pub fn seeds(capture: &[u8]) -> Vec<Vec<u8>> {
         head.truncate(Header::MAX_LEN);
         let write =
             Step::Write { count: 9, head, len, hop_limit: 64, is_control: false, commits: true, corrupted: false };
-        [write, Step::Read { count: 8 }, Step::Publish]
+        [write, Step::Release, Step::Read { count: 8 }, Step::Publish]
     });
     let scribble = Step::Scribble { line: 0, more: 99, offset: 0, bytes: (1 << 32 | 16u64).to_ne_bytes() };
     vec![crate::script(steps.chain([scribble, Step::Read { count: 8 }]))]
@@ -59,6 +59,8 @@ struct Ring {
     reader: Reader,
     file: OwnedFd,
     stores: Stores,
+    /// Until then, the writer may hide what it has committed.
+    is_released: bool,
     /// What the reader must get. `None` once the memory has been tampered with.
     unread: Option<VecDeque<(Envelope, Vec<u8>, bool)>>,
     /// The addresses that the reader's records have spanned.
@@ -68,8 +70,15 @@ struct Ring {
 pub fn run(input: &[u8]) {
     let (writer, file) = Writer::create(SIZE, Impairment::None).unwrap();
     let reader = Reader::open(file.as_fd(), Impairment::None).unwrap();
-    let mut ring =
-        Ring { writer, reader, file, stores: Stores::Cached, unread: Some(VecDeque::new()), span: (usize::MAX, 0) };
+    let mut ring = Ring {
+        writer,
+        reader,
+        file,
+        stores: Stores::Cached,
+        is_released: true,
+        unread: Some(VecDeque::new()),
+        span: (usize::MAX, 0),
+    };
     let mut consumed = 0;
     for step in crate::steps(input).take(64) {
         ring.take(step);
@@ -93,6 +102,7 @@ impl Ring {
                     self.writer.reserve(&envelope, bytes.len()).copy_from_slice(&bytes);
                     if commits {
                         self.writer.commit(corrupted, self.stores);
+                        self.is_released = false;
                         self.unread
                             .iter_mut()
                             .for_each(|unread| unread.push_back((envelope, bytes.clone(), corrupted)));
@@ -108,7 +118,7 @@ impl Ring {
             Step::Stream => self.stores = Stores::Streaming,
             Step::Release => {
                 self.writer.release();
-                self.stores = Stores::Cached;
+                (self.stores, self.is_released) = (Stores::Cached, true);
             }
             Step::Sleep(asleep) => self.reader.set_asleep(asleep),
             Step::Scribble { line, more, offset, bytes } => {
@@ -139,8 +149,7 @@ impl Ring {
             }
             Ok(None) => {
                 let is_empty = self.reader.is_empty();
-                let is_owed =
-                    self.stores == Stores::Cached && self.unread.as_ref().is_some_and(|unread| !unread.is_empty());
+                let is_owed = self.is_released && self.unread.as_ref().is_some_and(|unread| !unread.is_empty());
                 assert!(!(is_empty && is_owed), "packets were lost");
                 !is_empty
             }
