@@ -80,8 +80,8 @@ pub(crate) struct Core {
     pub schedule: Schedule,
     pub habits: Habits,
     pub observer: Observer,
-    /// A WRITE has come, with no completion, for a QP whose last post was a WRITE too.
-    pub unannounced_write: bool,
+    /// The WRITEs that have come, with no completion, for a QP whose last post was a WRITE too.
+    pub unannounced_writes: u64,
     pub is_dead: bool,
 }
 
@@ -111,7 +111,7 @@ impl Device {
             schedule: Schedule::default(),
             habits: Habits::default(),
             observer: Observer::new(&settings),
-            unannounced_write: false,
+            unannounced_writes: 0,
             is_dead: false,
         };
         lifecycle::register_handlers();

@@ -82,7 +82,8 @@ impl Core {
             Ok(()) => {
                 qp.standing.asked_at = Some(self.habits.pumps);
                 if opcode.operation() == Operation::Write && opcode.position().ends() {
-                    self.unannounced_write |= qp.standing.awaits_write && !opcode.parts().contains(Parts::IMMEDIATE);
+                    let is_unannounced = qp.standing.awaits_write && !opcode.parts().contains(Parts::IMMEDIATE);
+                    self.unannounced_writes += u64::from(is_unannounced);
                     (qp.standing.awaits_write, self.habits.awaits_write) = (false, false);
                 }
                 if opcode.service() != Some(Service::Rc) {

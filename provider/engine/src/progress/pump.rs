@@ -42,8 +42,9 @@ impl Attachment {
         if let Some((file, bell)) = self.outlets.neighbours.loopback.take() {
             self.add_ring(core, file, bell);
         }
+        let unannounced_writes = core.unannounced_writes;
         moved += self.inbox.receive(core, &self.outlets);
-        if std::mem::take(&mut core.unannounced_write) && pumper == Pumper::Device {
+        if core.unannounced_writes != unannounced_writes && pumper == Pumper::Device {
             core.habits.lingers = Habits::LINGER_TRIES;
         }
         let may_hold = pumper == Pumper::Program && core.habits.answers_again.holds() && core.observer.taps.is_none();

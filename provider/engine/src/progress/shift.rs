@@ -45,7 +45,8 @@ impl Shift {
             attachment.grant_lease(pulse);
             return Next::Sleep(Some(TICK));
         }
-        let (completions, awaited_write) = (core.resources.completions, core.habits.awaits_write);
+        let awaited = |core: &Core| core.resources.completions + core.unannounced_writes;
+        let awaited_before = awaited(core);
         let is_idle = attachment.pump(core, Pumper::Device) == 0;
         self.idle_rounds = if is_idle { self.idle_rounds + 1 } else { 0 };
         let core_is_shared = pulse.core_is_shared.load(Relaxed);
@@ -62,7 +63,7 @@ impl Shift {
         core.schedule.wants_thread = false;
         if !is_idle {
             // After what it has been waiting for, the program will want the core.
-            let wakes_program = core.resources.completions != completions || awaited_write && !core.habits.awaits_write;
+            let wakes_program = awaited(core) != awaited_before;
             self.spin_until = (!wakes_program && core.habits.yield_is_cheap.holds()).then(|| now + SPIN);
             self.idle_since = now;
         }
