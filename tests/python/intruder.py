@@ -64,7 +64,8 @@ def crowd():
 
 def share():
     worked = 0
-    for address, option in itertools.product(["0.0.0.0", "127.0.0.1", "::", "::1"], [socket.SO_REUSEADDR, socket.SO_REUSEPORT]):
+    addresses = ["0.0.0.0", "127.0.0.1", "::", "::1"]
+    for address, option in itertools.product(addresses, [socket.SO_REUSEADDR, socket.SO_REUSEPORT]):
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as rival:
             rival.setsockopt(socket.SOL_SOCKET, option, 1)
             try:
