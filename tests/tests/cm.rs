@@ -74,6 +74,14 @@ checks!(
 );
 
 #[test]
+fn of_the_calls_on_a_withdrawn_request_only_the_accept_is_explained() {
+    let bed = testbed(Layout::Ring);
+    let server = bed.server.run("cm withdrawal").arg(bed.server.address()).succeed();
+    let over = "the connection is over: it was rejected, abandoned or disconnected";
+    assert_eq!(server.explanations(), [format!("softverbs: rdma_accept failed: {over}")]);
+}
+
+#[test]
 fn the_checks_pass_with_a_newer_librdmacm() {
     let Some(prefix) = newer_rdma_core() else { return };
     let bed = Testbed::new(Layout::Ring);

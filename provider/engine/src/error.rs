@@ -6,13 +6,20 @@ use softverbs_transport::qp::Refusal;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{}", .0.1)]
-pub struct Error(Box<(Errno, String)>);
+#[error("{}", .0.reason)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    errno: Errno,
+    reason: String,
+    is_harmless: bool,
+}
 
 impl Error {
     #[cold]
     pub fn new(errno: Errno, reason: impl ToString) -> Error {
-        Error(Box::new((errno, reason.to_string())))
+        Error(Box::new(Details { errno, reason: reason.to_string(), is_harmless: false }))
     }
 
     pub fn invalid(reason: impl ToString) -> Error {
@@ -28,8 +35,18 @@ impl Error {
         move |errno| Error::new(errno, format_args!("cannot {action}: {}", softverbs_host::Advised(errno)))
     }
 
+    /// For a failure that a correct program cannot avoid and that costs it nothing, so that there is nothing to explain.
+    pub fn harmless(mut self) -> Error {
+        self.0.is_harmless = true;
+        self
+    }
+
+    pub fn is_harmless(&self) -> bool {
+        self.0.is_harmless
+    }
+
     pub fn errno(&self) -> Errno {
-        self.0.0
+        self.0.errno
     }
 }
 

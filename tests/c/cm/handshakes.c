@@ -111,6 +111,18 @@ void check_rejection(const char *host)
 	CHECK(ends.client->event->status == WRONG_TRANSPORT && !readable(ends.listener->channel->fd, 0));
 }
 
+/* The server's calls come just too late, which it can neither foresee nor prevent. They fail as they do on Linux. */
+void check_withdrawal(const char *host)
+{
+	struct ends ends = prepare(host, RDMA_PS_TCP);
+	CHECK(!rdma_connect(ends.client, &(struct rdma_conn_param){ .qp_num = 1000 }));
+	struct rdma_cm_id *server = expect(ends.listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST).event.id;
+	CHECK(!rdma_destroy_id(ends.client));
+	FAILS(rdma_reject(server, NULL, 0), EINVAL);
+	FAILS(rdma_notify(server, IBV_EVENT_COMM_EST), EINVAL);
+	FAILS(rdma_accept(server, &(struct rdma_conn_param){ .qp_num = 1001 }), EINVAL);
+}
+
 /* Makes a QP that the id does not know of, as UCX does. */
 static struct ibv_qp *own_qp(struct rdma_cm_id *id)
 {

@@ -20,6 +20,7 @@ static const struct {
 	{ "backlog", check_backlog },
 	{ "parameters", check_parameters },
 	{ "rejection", check_rejection },
+	{ "withdrawal", check_withdrawal },
 	{ "own_qp", check_own_qp },
 	{ "datagrams", check_datagrams },
 	{ "multicast", check_multicast },

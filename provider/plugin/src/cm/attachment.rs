@@ -7,7 +7,7 @@ use softverbs_host::Advised;
 use softverbs_host::client::Client;
 use softverbs_host::cm::{self, Claim, News, Notice, Session};
 use softverbs_host::interfaces::PortView;
-use softverbs_transport::cm::{Command, Connection, Opening};
+use softverbs_transport::cm::{Command, Connection, Opening, WrongState};
 use softverbs_wire::cm::{CommId, Message, carrier};
 use softverbs_wire::{Envelope, Gid, Psn};
 
@@ -56,7 +56,10 @@ impl Attachment {
     }
 
     pub fn command(&mut self, connection: CommId, command: Command) -> Result<()> {
-        self.session.command(&self.client, connection, command).map_err(convert)
+        self.session.command(&self.client, connection, command).map_err(|error| match error {
+            cm::Error::WrongState(WrongState(state)) if command.is_moot_in(state) => convert(error).harmless(),
+            _ => convert(error),
+        })
     }
 
     pub fn connection(&self, id: CommId) -> Result<&Connection> {

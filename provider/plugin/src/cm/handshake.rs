@@ -2,7 +2,7 @@
 
 use rustix::io::Errno;
 use softverbs_engine::{Error, Result};
-use softverbs_transport::cm::{Command, Opening, State};
+use softverbs_transport::cm::{Command, Opening, State, WrongState};
 use softverbs_wire::cm::{IpHeader, Rej, RejectReason, Rep, Req, ServiceId, SidrRep, SidrReq, SidrStatus};
 use softverbs_wire::{PKey, Qpn, Service};
 
@@ -137,7 +137,7 @@ impl Cm {
         // The RTU may have reached the service, and its event not yet this process.
         let accepted = matches!(attachment.connection(connection)?.state, State::RepSent | State::Established);
         attachment.command(connection, Command::DataArrived).map_err(|error| match error.errno() {
-            Errno::INVAL if accepted => Error::new(Errno::ISCONN, "the connection is already established"),
+            Errno::INVAL if accepted => Error::new(Errno::ISCONN, WrongState(State::Established)).harmless(),
             _ => error,
         })
     }

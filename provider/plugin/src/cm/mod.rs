@@ -21,7 +21,6 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-use rustix::io::Errno;
 use softverbs_engine::{Device, Error};
 use softverbs_host::client::Notice;
 use softverbs_wire::QKey;
@@ -78,8 +77,8 @@ fn on_host_notice(notice: Notice) {
 }
 
 fn explain(what: &str, error: &Error) {
-    // `rdma_notify` is documented to fail harmlessly in this way. Bad settings were reported when they were read.
-    if let Some(device) = Device::get().ok().filter(|_| error.errno() != Errno::ISCONN) {
+    // Bad settings were reported when they were read.
+    if let Some(device) = Device::get().ok().filter(|_| !error.is_harmless()) {
         device.explain(format_args!("{what} failed: {error}"));
     }
 }

@@ -2,7 +2,7 @@
 
 use softverbs_engine::{Error, Result};
 use softverbs_host::interfaces::PortView;
-use softverbs_transport::cm::{Connection, State};
+use softverbs_transport::cm::{Connection, State, WrongState};
 use softverbs_wire::{Gid, PKey, Service};
 
 use super::abi::{PathReply, Plain, Request};
@@ -50,7 +50,7 @@ impl Cm {
         let reliable = |mask| if id.service == Service::Rc { mask } else { 0 };
         match (command.qp_state, connection.terms(), id.path.map(|path| id.tune(path))) {
             _ if matches!(connection.state, State::DreqSent | State::DreqReceived | State::Closed) => {
-                return Err(Error::invalid("the connection is over: it was rejected, abandoned or disconnected"));
+                return Err(Error::invalid(WrongState(connection.state)));
             }
             (IBV_QPS_INIT, ..) => {
                 attr.qp_attr_mask = INIT | IBV_QP_ACCESS_FLAGS;

@@ -107,6 +107,19 @@ pub enum Command {
     Defer,
 }
 
+impl Command {
+    /// Whether `state` has overtaken it. The peer can bring that about at any moment, as when two programs connect to
+    /// each other and one withdraws the request that the other is about to reject.
+    pub fn is_moot_in(&self, state: State) -> bool {
+        use State::*;
+        matches!(
+            (self, state),
+            (Command::Reject(_), Closed)
+                | (Command::DataArrived, RepReceived | Established | DreqSent | DreqReceived | Closed)
+        )
+    }
+}
+
 /// What a connection's owner is told.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
@@ -126,7 +139,14 @@ pub enum Event {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[error("the connection is in state {0:?}")]
+#[error("the connection {}", match .0 {
+    State::ReqSent => "has had no answer yet",
+    State::ReqReceived => "has yet to be accepted",
+    State::RepSent => "has been accepted already",
+    State::RepReceived => "has yet to be confirmed with rdma_establish",
+    State::Established => "is already established",
+    State::DreqSent | State::DreqReceived | State::Closed => "is over: it was rejected, abandoned or disconnected",
+})]
 pub struct WrongState(pub State);
 
 /// One end of a connection. An owner that passes its commands to [`Connection::obey`] and its events to
