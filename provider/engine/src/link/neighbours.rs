@@ -84,6 +84,7 @@ pub struct Neighbours {
     by_block: Vec<Neighbour>,
     rings: usize,
     dirty: Vec<Block>,
+    has_lossy_ring: bool,
     client: Arc<Client>,
     poller: Arc<Poller>,
     settings: &'static Settings,
@@ -96,7 +97,17 @@ pub struct Neighbours {
 impl Neighbours {
     pub fn new(client: Arc<Client>, poller: Arc<Poller>, settings: &'static Settings) -> Neighbours {
         let by_block = std::iter::repeat_with(Neighbour::default).take(Block::COUNT).collect();
-        Neighbours { by_block, rings: 0, dirty: Vec::new(), client, poller, settings, loopback: None, trouble: None }
+        Neighbours {
+            by_block,
+            rings: 0,
+            dirty: Vec::new(),
+            has_lossy_ring: false,
+            client,
+            poller,
+            settings,
+            loopback: None,
+            trouble: None,
+        }
     }
 
     #[inline(always)]
@@ -172,6 +183,19 @@ impl Neighbours {
         }
     }
 
+    /// What `--fault`, at either end, does to the ring to `block`.
+    pub fn impairment(&mut self, block: Block) -> Impairment {
+        let impairment = self.ring(block).map_or(Impairment::None, |ring| ring.writer.impairment());
+        self.has_lossy_ring |= impairment != Impairment::None;
+        impairment
+    }
+
+    /// Whether [`Neighbours::impairment`] has found any since a ring last closed.
+    #[inline]
+    pub fn has_lossy_ring(&self) -> bool {
+        self.has_lossy_ring
+    }
+
     #[inline(always)]
     pub fn commit(&mut self, block: Block, corrupted: bool, stores: Stores) {
         if let Neighbour::Ring(outbound) = &mut self.by_block[block.index()] {
@@ -213,6 +237,7 @@ impl Neighbours {
         {
             self.poller.unwatch(&outbound.bell.0);
             self.rings -= 1;
+            self.has_lossy_ring = false;
             *neighbour = Neighbour::Absent { why: Unreachable::ProcessGone, until: Time(0) };
         }
     }

@@ -24,8 +24,6 @@ pub struct Attachment {
     pub thread_is_parked: bool,
     /// How much of one peer's socket buffer our RC QPs may fill. Their probes may add a third to that.
     pub window_bytes: u32,
-    /// Whether a QP has sent on a ring where either end injects faults.
-    pub has_lossy_ring: bool,
     /// Whether the interface is up, as the program was last told.
     pub link_is_up: bool,
 }
@@ -54,7 +52,6 @@ impl Attachment {
             watcher,
             thread: None,
             thread_is_parked: false,
-            has_lossy_ring: false,
         })
     }
 

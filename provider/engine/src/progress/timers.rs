@@ -30,7 +30,7 @@ impl Attachment {
         if core.observer.taps.is_some() {
             self.release_delayed(core, now);
         }
-        let grain = if self.has_lossy_ring { FINE_GRAIN } else { GRAIN };
+        let grain = if self.outlets.neighbours.has_lossy_ring() { FINE_GRAIN } else { GRAIN };
         if now - core.schedule.last_tick >= grain + GRAIN_PER_QP * core.schedule.timed.len() as u32 {
             self.tick(core, now);
         }
@@ -61,7 +61,7 @@ impl Attachment {
             let in_flight = qp.transport.in_flight();
             let (transport, mut adapter) = qp.with(resources);
             let mut deadline = transport.tick(&mut adapter, now, link);
-            if link == LinkState::Unread && (self.has_lossy_ring || self.inbox.is_deferring) {
+            if link == LinkState::Unread && (self.outlets.neighbours.has_lossy_ring() || self.inbox.is_deferring) {
                 // Nothing will say when it has been read, and the wait for a probe starts then.
                 deadline = deadline.and(Some(now));
             }
@@ -98,16 +98,17 @@ impl Attachment {
             return LinkState::Unread;
         }
         match self.outlets.route(qp.transport.peer()) {
-            Route::Ring(block) => self.outlets.neighbours.ring(block).map_or(LinkState::Lossless, |ring| {
-                let impairment = ring.writer.impairment();
-                self.has_lossy_ring |= impairment != Impairment::None;
-                match impairment {
-                    _ if ring.writer.has_unread(qp.standing.ring_mark) => LinkState::Unread,
+            Route::Ring(block) => {
+                let neighbours = &mut self.outlets.neighbours;
+                let is_unread =
+                    neighbours.ring(block).is_some_and(|ring| ring.writer.has_unread(qp.standing.ring_mark));
+                match neighbours.impairment(block) {
+                    _ if is_unread => LinkState::Unread,
                     Impairment::None => LinkState::Lossless,
                     Impairment::Losses => LinkState::LossyAndRead,
                     Impairment::Delays => LinkState::Lossy,
                 }
-            }),
+            }
             Route::Udp => LinkState::Lossy,
             Route::Multicast | Route::Nowhere(_) => LinkState::Lossless,
         }
