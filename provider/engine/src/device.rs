@@ -4,6 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
@@ -150,6 +151,11 @@ impl Device {
             Err(TryLockError::Poisoned(poisoned)) => Some(Locked { device: self, state: poisoned.into_inner() }),
             Err(TryLockError::WouldBlock) => None,
         }
+    }
+
+    /// For a process that is ending, perhaps from a signal on the very thread that holds the lock.
+    pub(crate) fn lock_or_give_up(&self) -> Option<Locked<'_>> {
+        (0..2000).find_map(|_| self.try_lock().ok_or_else(|| softverbs_host::pause(Duration::from_micros(100))).ok())
     }
 
     /// In a forked child, where no other thread is.

@@ -93,14 +93,10 @@ impl Device {
             // SAFETY: this only reads the calling thread's ID.
             let is_this_thread = thread.as_pthread_t() == unsafe { libc::pthread_self() };
             while !thread.is_finished() && !is_this_thread {
-                pause(Duration::from_micros(20));
+                softverbs_host::pause(Duration::from_micros(20));
             }
         }
     }
-}
-
-fn pause(duration: Duration) {
-    let _ = rustix::thread::nanosleep(&duration.try_into().expect("a short time"));
 }
 
 unsafe extern "C" {
@@ -171,9 +167,7 @@ extern "C" fn in_child() {
 
 extern "C" fn at_exit(status: c_int, _: *mut c_void) {
     let Some(device) = Device::existing() else { return };
-    // A signal handler may have called `exit` while this very thread held the lock.
-    let attempts = (0..2000).map(|_| device.try_lock().ok_or_else(|| pause(Duration::from_micros(100))));
-    let Some(mut state) = attempts.flatten().next() else { return };
+    let Some(mut state) = device.lock_or_give_up() else { return };
     let (core, attachment) = state.parts();
     core.observer.explainer.say_overdue(softverbs_transport::Time(u64::MAX));
     if let Some(attachment) = attachment {

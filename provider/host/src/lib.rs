@@ -30,3 +30,4 @@ pub use cancellation::Uncancellable;
 pub use error::{Advised, Error, Refusal};
 pub use profile::{LinkChoice, Profile};
 pub use rustix::io::Errno;
+pub use sys::pause;

@@ -61,7 +61,7 @@ pub(crate) fn reserve_descriptors(any: impl AsFd, count: usize) -> Result<Vec<Ow
 }
 
 /// Sleeps, unless a signal cuts it short. Unlike `std::thread::sleep`, this is no cancellation point.
-pub(crate) fn pause(duration: Duration) {
+pub fn pause(duration: Duration) {
     let _ = rustix::thread::nanosleep(&timespec(duration));
 }
 

@@ -102,11 +102,7 @@ impl Explainer {
 
 /// For the handler of a signal that is about to end the process: the refusal may be why it crashes.
 pub fn say_what_is_held() {
-    const PAUSE: rustix::thread::Timespec = rustix::thread::Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
-    let Some(device) = Device::existing() else { return };
-    // The thread that crashed may be the one that holds the lock.
-    let attempts = (0..200).map(|_| device.try_lock().ok_or_else(|| rustix::thread::nanosleep(&PAUSE)));
-    if let Some(state) = attempts.flatten().next() {
+    if let Some(state) = Device::existing().and_then(Device::lock_or_give_up) {
         state.core.observer.explainer.held.iter().for_each(|held| stderr::print_str(&held.text));
     }
 }

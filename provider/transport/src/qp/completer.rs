@@ -241,11 +241,13 @@ impl Requester {
         let is_lossy = matches!(link, LinkState::Lossy | LinkState::LossyAndRead);
         let probe_at = (is_lossy && config.attributes.retry_count != 0).then(|| {
             let longest = if stall.retries == 0 { timeout } else { timeout / PROBES_PER_RETRY };
-            if now >= stall.last_probe.unwrap_or(since) + patience.duration(link).min(longest) {
+            let due =
+                |last: Option<Time>, patience: &Patience| last.unwrap_or(since) + patience.duration(link).min(longest);
+            if now >= due(stall.last_probe, patience) {
                 (*probe_due, stall.last_probe, stall.went_back) = (true, Some(now), false);
                 patience.probed(now, self.acknowledged);
             }
-            stall.last_probe.unwrap_or(since) + patience.duration(link).min(longest)
+            due(stall.last_probe, patience)
         });
         Ok([Some(since + timeout), probe_at, forsaken_at].into_iter().flatten().min())
     }
