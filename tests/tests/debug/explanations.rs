@@ -174,6 +174,16 @@ fn unusable_gid_index() {
     }
 }
 
+/// As from a program that prefers any other GID to a private IPv4 address.
+#[test]
+fn a_peer_on_another_host_gave_its_loopback_gid() {
+    let [mut client, mut server] = Puppet::pair(&Testbed::new(Layout::Veth), "", "rc");
+    // Both hosts may have given out the same number.
+    (server.address, server.qpn) = ("127.0.0.1".into(), "0x000011".into());
+    client.connect(&server, IMPATIENT);
+    assert_retries_run_out(client, &server.name(), &["no such QP", "loopback GID leads to this host", "index 0"]);
+}
+
 fn rnr_retry_exceeded(layout: Layout) {
     let [mut client, mut server] = Puppet::pair(&Testbed::new(layout), "", "rc");
     client.connect(&server, "rnr_retry=1");

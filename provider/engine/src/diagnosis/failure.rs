@@ -61,6 +61,8 @@ pub struct Story {
     obstacle: Option<String>,
     peers_psn: Option<Psn>,
     peer_is_here: bool,
+    /// A loopback GID for the peer, in a process that was started to reach other hosts.
+    may_be_misled: bool,
     is_over_udp: bool,
 }
 
@@ -91,7 +93,10 @@ impl Story {
             }
             _ => None,
         };
-        let peer_is_here = outlets.port.is_local(peer.envelope.destination);
+        let (port, destination) = (&outlets.port, peer.envelope.destination);
+        let peer_is_here = port.is_local(destination);
+        let may_be_misled =
+            destination.ip().is_loopback() && port.netdev.is_some() && !port.gids[0].gid.ip().is_loopback();
         Some(Box::new(Story {
             own: QpReport::of(qp, 0),
             failure,
@@ -99,6 +104,7 @@ impl Story {
             // One good answer shows that the stray ones were only late.
             peers_psn: qp.peers_psn.filter(|_| qp.counters.received_packets == qp.counters.dropped),
             peer_is_here,
+            may_be_misled,
             is_over_udp: route == Some(Route::Udp),
         }))
     }
@@ -128,7 +134,12 @@ impl Story {
         };
         let suspect = |checks: &str| Cause::Suspected(checks.into());
         Some(match error {
-            SendError::RetryExceeded => self.cause_of_silence(device),
+            SendError::RetryExceeded => match self.cause_of_silence(device) {
+                Cause::Known(cause) if self.may_be_misled => Cause::Known(format!(
+                    "{cause}. A loopback GID leads to this host: a peer on another must give its GID at index 0"
+                )),
+                cause => cause,
+            },
             SendError::RnrRetryExceeded => {
                 suspect("that it posts receives before this QP sends, or raise rnr_retry (7 waits for ever)")
             }
