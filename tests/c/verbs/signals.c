@@ -12,8 +12,8 @@ static void fault(void)
 	*forbidden = 1;
 }
 
-/* Runs `body` in a child that must die of SIGSEGV, and returns what it wrote to stderr. */
-static const char *last_words(void (*body)(void))
+/* Runs `body` in a child that must die of `signal`, and returns what it wrote to stderr. */
+static const char *last_words(int signal, void (*body)(void))
 {
 	static char words[4096];
 	int file = memfd_create("stderr", 0), status;
@@ -23,23 +23,43 @@ static const char *last_words(void (*body)(void))
 		body();
 		_exit(0);
 	}
-	CHECK(wait(&status) > 0 && WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV);
+	CHECK(wait(&status) > 0 && WIFSIGNALED(status) && WTERMSIG(status) == signal);
 	CHECK(pread(file, words, sizeof(words) - 1, 0) >= 0);
 	return words;
 }
 
-static void crash_after_a_refusal(void)
+static void be_refused(void)
 {
 	struct side *a = new_side(open_context(), SHAPE());
 	struct ibv_qp_init_attr init = small_qp(a->cq);
 	init.cap.max_send_sge = 1000;
 	REFUSED(ibv_create_qp(a->pd, &init), EINVAL);
+}
+
+static void crash_after_a_refusal(void)
+{
+	be_refused();
 	fault();
+}
+
+static void abort_after_a_refusal(void)
+{
+	be_refused();
+	abort();
+}
+
+static void be_sent_sigabrt_after_a_refusal(void)
+{
+	be_refused();
+	kill(getpid(), SIGABRT);
 }
 
 CASE(a_crash_brings_out_the_explanation_that_was_held_back)
 {
-	CHECK(strstr(last_words(crash_after_a_refusal), "ibv_create_qp failed: cap.max_send_sge is 1000"));
+	const char *explanation = "ibv_create_qp failed: cap.max_send_sge is 1000";
+	CHECK(strstr(last_words(SIGSEGV, crash_after_a_refusal), explanation));
+	CHECK(strstr(last_words(SIGABRT, abort_after_a_refusal), explanation));
+	CHECK(strstr(last_words(SIGABRT, be_sent_sigabrt_after_a_refusal), explanation));
 }
 
 static sigjmp_buf recovery;
@@ -58,7 +78,7 @@ TRAFFIC_CASE(a_one_shot_handler_gets_one_fault_and_does_not_take_the_devices_awa
 	OK(mprotect(a->memory, PAGE, PROT_NONE));
 	run(a, work(a, WRITE, 8), LOC_PROT_ERR);
 	expect_working(new_pair(SHAPE(), SHAPE()));
-	last_words(fault);
+	last_words(SIGSEGV, fault);
 }
 
 CASE(an_explanation_that_nobody_reads_raises_no_sigpipe)

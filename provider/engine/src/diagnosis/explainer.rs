@@ -8,7 +8,8 @@ use rustc_hash::{FxHashSet, FxHasher};
 use softverbs_transport::Time;
 use softverbs_wire::Qpn;
 
-use crate::{Device, Verb, clock, stderr};
+use super::last_words;
+use crate::{Verb, clock, stderr};
 
 /// How long a program gets to show that a failure was no surprise to it.
 const HOLD: Duration = Duration::from_secs(1);
@@ -75,6 +76,7 @@ impl Explainer {
         if !self.said.contains(&cause) && !self.held.iter().any(|held| held.subject == subject && held.cause == cause) {
             self.held.push(Held { subject, cause, text, due: clock::now() + HOLD });
             self.has_news = true;
+            last_words::watch_for_abort();
         }
     }
 
@@ -87,6 +89,10 @@ impl Explainer {
         }
     }
 
+    pub fn held_texts(&self) -> impl Iterator<Item = &str> {
+        self.held.iter().map(|held| held.text.as_str())
+    }
+
     pub fn next_due(&self) -> Option<Time> {
         self.held.first().map(|held| held.due)
     }
@@ -97,12 +103,5 @@ impl Explainer {
             let held = self.held.remove(0);
             self.say(held.text);
         }
-    }
-}
-
-/// For the handler of a signal that is about to end the process: the refusal may be why it crashes.
-pub fn say_what_is_held() {
-    if let Some(state) = Device::existing().and_then(Device::lock_or_give_up) {
-        state.core.observer.explainer.held.iter().for_each(|held| stderr::print_str(&held.text));
     }
 }

@@ -7,6 +7,7 @@ pub mod explainer;
 pub mod failure;
 mod faults;
 pub mod inspect;
+pub mod last_words;
 pub mod taps;
 
 use std::sync::Once;

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 use softverbs_transport::qp::{Atomic, Denial};
 
-use crate::diagnosis::explainer;
+use crate::diagnosis::last_words;
 use crate::{Error, Result, arch};
 
 const SIGNALS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
@@ -144,7 +144,7 @@ extern "C-unwind" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context
         match handler {
             libc::SIG_IGN if !from_kernel => {}
             libc::SIG_DFL | libc::SIG_IGN => {
-                explainer::say_what_is_held();
+                last_words::say_what_is_held();
                 // A real fault comes again on return, and then leaves a true core dump.
                 libc::signal(signal, libc::SIG_DFL);
                 if !from_kernel {
