@@ -65,6 +65,7 @@ checks!(
     backlog,
     parameters,
     rejection,
+    last_message,
     own_qp,
     datagrams,
     multicast,

@@ -93,6 +93,7 @@ topics!(
     objects,
     posting,
     regions,
+    resting,
     signals,
     srq,
     states,

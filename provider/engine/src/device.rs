@@ -231,6 +231,13 @@ impl Device {
         }
     }
 
+    /// Takes in the packets that have arrived. News that came by another way must not overtake them.
+    pub fn catch_up(&self) {
+        if let (core, Some(attachment)) = self.lock().parts() {
+            attachment.settle(core);
+        }
+    }
+
     /// The connection to the host service. It lasts while a context is open.
     pub fn host(&'static self) -> Result<Arc<Client>> {
         self.attached(|attachment, _| Ok(attachment.client.clone()))

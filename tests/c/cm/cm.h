@@ -64,5 +64,5 @@ void crowd(const char *host, int port, int count);
 /* The checks, which play both ends. `host` is an IPv4 address of this host other than loopback. */
 typedef void check(const char *host);
 check check_ports, check_addresses, check_ib_addresses, check_backlog;
-check check_parameters, check_rejection, check_withdrawal, check_own_qp, check_datagrams, check_multicast;
+check check_parameters, check_rejection, check_withdrawal, check_last_message, check_own_qp, check_datagrams, check_multicast;
 check check_channels, check_interruption, check_fork, check_user_events;

@@ -123,6 +123,33 @@ void check_withdrawal(const char *host)
 	FAILS(rdma_accept(server, &(struct rdma_conn_param){ .qp_num = 1001 }), EINVAL);
 }
 
+/* A disconnect overtakes no ACK that was sent before it, even where a polling program has left that ACK unread. */
+void check_last_message(const char *host)
+{
+	for (int round = 0; round < 20; round++) {
+		struct ends ends = prepare(host, RDMA_PS_TCP);
+		give_qp(ends.client);
+		CHECK(!rdma_connect(ends.client, NULL));
+		struct rdma_cm_id *server = expect(ends.listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST).event.id;
+		give_qp(server);
+		CHECK(!rdma_accept(server, NULL));
+		expect(ends.client->channel, RDMA_CM_EVENT_ESTABLISHED);
+		expect(server->channel, RDMA_CM_EVENT_ESTABLISHED);
+
+		struct ibv_cq *cq = server->qp->recv_cq;
+		struct ibv_wc completion;
+		for (int poll = 0; poll < 100; poll++)
+			ibv_poll_cq(cq, 1, &completion);
+		send_number(ends.client->qp, 1);
+		while (!ibv_poll_cq(cq, 1, &completion))
+			;
+		CHECK(completion.opcode == IBV_WC_RECV && !rdma_disconnect(server));
+		expect(ends.client->channel, RDMA_CM_EVENT_DISCONNECTED);
+		CHECK(!rdma_disconnect(ends.client) && ibv_poll_cq(cq, 1, &completion) == 1);
+		CHECK(completion.status == IBV_WC_SUCCESS && completion.opcode == IBV_WC_SEND);
+	}
+}
+
 /* Makes a QP that the id does not know of, as UCX does. */
 static struct ibv_qp *own_qp(struct rdma_cm_id *id)
 {

@@ -21,6 +21,7 @@ static const struct {
 	{ "parameters", check_parameters },
 	{ "rejection", check_rejection },
 	{ "withdrawal", check_withdrawal },
+	{ "last_message", check_last_message },
 	{ "own_qp", check_own_qp },
 	{ "datagrams", check_datagrams },
 	{ "multicast", check_multicast },

@@ -74,10 +74,20 @@ impl Core {
 }
 
 impl Device {
+    /// A rest can be long. A program that was then told of an empty CQ would act on later news first, and might destroy
+    /// a QP for its peer's disconnect with the last completion still to come.
+    pub(crate) fn rest_and_look_again<'a>(&'a self, state: Locked<'a>) -> Locked<'a> {
+        let mut state = self.rest(state);
+        if let (core, Some(attachment)) = state.parts() {
+            attachment.pump_for_program(core, &self.pulse);
+        }
+        state
+    }
+
     /// Gives the core away. Among pollers a yield does that best. On a machine that is busy with other work each
     /// yield would cost a whole time slice, so there the thread sleeps until the progress thread has news.
-    pub(crate) fn rest(&self, mut state: Locked) {
-        let (core, Some(attachment)) = state.parts() else { return };
+    fn rest<'a>(&'a self, mut state: Locked<'a>) -> Locked<'a> {
+        let (core, Some(attachment)) = state.parts() else { return state };
         core.habits.last_look = None;
         if core.habits.yield_is_cheap.holds() {
             drop(state);
@@ -89,6 +99,7 @@ impl Device {
             drop(state);
             let _ = futex::wait(&self.pulse.alarm, futex::Flags::PRIVATE, alarm, Some(&LONGEST_NAP));
         }
+        self.lock()
     }
 
     /// The caller must not hold the lock.
@@ -166,8 +177,7 @@ impl Device {
                 if now - start >= patience(core) {
                     break;
                 } else if core.should_rest(core_is_shared) || self.pulse.is_contended() {
-                    self.rest(state);
-                    state = self.lock();
+                    state = self.rest(state);
                 }
             }
         }

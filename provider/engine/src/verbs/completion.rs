@@ -150,17 +150,13 @@ impl Context {
                 rustix::thread::sched_yield();
             }
             std::hint::spin_loop();
-            return 0;
+            return self.poll_cq_again(cq, most, sink);
         };
         let (core, Some(attachment)) = state.parts() else { return 0 };
-        let should_rest = attachment.poll(core, pulse);
-        if cq.has_entries.load(Relaxed) {
-            return self.hand_over(state, cq.handle, most, sink);
+        if attachment.poll(core, pulse) && !cq.has_entries.load(Relaxed) {
+            state = self.device.rest_and_look_again(state);
         }
-        if should_rest {
-            self.device.rest(state);
-        }
-        0
+        if cq.has_entries.load(Relaxed) { self.hand_over(state, cq.handle, most, sink) } else { 0 }
     }
 
     /// Like [`Context::poll_cq`], but moves no packets: for `ibv_next_poll`.

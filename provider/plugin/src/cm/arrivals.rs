@@ -138,6 +138,8 @@ impl Cm {
             Event::Established => reported = event(EventType::Established, 0),
             Event::Unreachable => reported = event(EventType::Unreachable, TIMED_OUT),
             Event::Disconnected { timed_out } => {
+                // The program is about to flush its QP, and the peer's last ACK may lie unread.
+                attachment.catch_up();
                 reported = event(EventType::Disconnected, if *timed_out { TIMED_OUT } else { 0 });
             }
             Event::TimeWaitOver => reported = event(EventType::TimewaitExit, 0),

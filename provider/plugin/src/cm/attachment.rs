@@ -74,6 +74,10 @@ impl Attachment {
         self.session.handle_rejoin(&self.client).map_err(convert)
     }
 
+    pub fn catch_up(&self) {
+        self.context.device().catch_up();
+    }
+
     pub fn capture(&self, envelope: &Envelope, message: &Message) {
         self.context.device().capture(envelope, &carrier(&message.to_bytes(), Psn::default()));
     }
