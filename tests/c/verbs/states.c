@@ -387,3 +387,15 @@ TRAFFIC_CASE(path_mtus_that_differ_fail_the_first_long_message)
 		rejected(a, work(a, WRITE, LONG));
 	}
 }
+
+TRAFFIC_CASE(a_send_whose_ack_has_come_is_not_flushed)
+{
+	PAIR();
+	receive(b, 1);
+	hold_progress_thread();
+	post(a, work(a, SEND, 8));
+	expect(b, 1, SUCCESS);
+	advance(a, IBV_QPS_ERR);
+	expect(a, 0, SUCCESS);
+	release_progress_thread();
+}

@@ -126,6 +126,11 @@ impl Context {
         // What is only held back must leave while the QP can still send it.
         if let Some(attachment) = &mut attachment {
             attachment.transmit(core);
+            // Hardware would have seen the ACKs that have come, and so would not flush those requests.
+            let flushes = mask.contains(Mask::STATE) && new.state == State::Error;
+            if flushes && core.qps.get(self.id, handle)?.transport.in_flight() != 0 {
+                attachment.settle(core);
+            }
         }
         let qp = core.qps.get(self.id, handle)?;
         let target = qp.transport.check_transition(mask, new)?;
