@@ -23,6 +23,12 @@ const RNR_RETRY_FOR_EVER: u8 = 7;
 pub(super) struct Recovery {
     stall: Stall,
     patience: Patience,
+    /// The packet of the last response that came after a gap.
+    beyond_gap: u64,
+    /// Whether a response of no use has come since the last tick, and the last tick at which one had. The peer is then
+    /// working through earlier requests, and a probe would only lengthen its queue.
+    peer_is_busy: bool,
+    peer_was_busy: Time,
     pub probe_due: bool,
 }
 
@@ -36,9 +42,16 @@ struct Stall {
     rnr_wait: Option<(RnrTimer, Option<Time>)>,
     /// The first RNR NAK since the last progress.
     not_ready_since: Option<Time>,
-    /// The responses after a gap keep coming for a while, and only the first should send us back.
-    went_back: bool,
+    repair: Repair,
     forsaken: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Repair {
+    #[default]
+    NotBegun,
+    WentBack,
+    ProbedSince,
 }
 
 impl Recovery {
@@ -54,6 +67,14 @@ impl Recovery {
 
     pub fn not_ready_since(&self) -> Option<Time> {
         self.stall.not_ready_since
+    }
+
+    /// For a response after a gap. They keep coming for a while, and only the first should send us back. After a probe
+    /// one may again, unless it only continues their run.
+    fn shows_a_new_loss(&mut self, packet: u64) -> bool {
+        let continues = packet > std::mem::replace(&mut self.beyond_gap, packet);
+        self.peer_is_busy = true;
+        self.stall.repair == Repair::NotBegun || self.stall.repair == Repair::ProbedSince && !continues
     }
 }
 
@@ -71,6 +92,11 @@ impl Requester {
         let psn = response.header.bth.psn;
         let packet = self.acknowledged + u64::from(psn.since(Self::psn(config, self.acknowledged)));
         if packet >= self.sent {
+            self.recovery.peer_is_busy = true;
+            // Each probe of a READ asks for all of it, and the time that the peer spends on those is our own doing.
+            if response.header.bth.opcode.operation() == Operation::ReadResponse {
+                self.recovery.stall.silent_since = None;
+            }
             return Err(Discard::StrayResponse(psn));
         }
         Ok(self.apply_response(config, adapter, response, packet))
@@ -92,7 +118,11 @@ impl Requester {
         self.acknowledge(config, adapter, covered)?;
         if self.acknowledged < covered {
             // The answer to an earlier READ or atomic was lost.
-            return if self.recovery.stall.went_back { Ok(()) } else { self.repair_loss(config, adapter, probed) };
+            return if self.recovery.shows_a_new_loss(packet) {
+                self.repair_loss(config, adapter, probed)
+            } else {
+                Ok(())
+            };
         }
         match syndrome {
             Syndrome::Ack { .. } if is_plain => Ok(()),
@@ -176,7 +206,7 @@ impl Requester {
     fn go_back(&mut self) {
         self.next = self.acknowledged;
         self.cursor = self.queue.posted.head();
-        self.recovery.stall.went_back = true;
+        self.recovery.stall.repair = Repair::WentBack;
         self.recovery.probe_due = false;
     }
 
@@ -208,7 +238,10 @@ impl Requester {
         link: LinkState,
     ) -> Result<Option<Time>, Box<Failure>> {
         let in_flight = self.in_flight();
-        let Recovery { stall, patience, probe_due } = &mut self.recovery;
+        let Recovery { stall, patience, peer_is_busy, peer_was_busy, probe_due, .. } = &mut self.recovery;
+        if std::mem::take(peer_is_busy) {
+            *peer_was_busy = now;
+        }
         if let Some((timer, end)) = &mut stall.rnr_wait {
             stall.not_ready_since.get_or_insert(now);
             let end = *end.get_or_insert(now + timer.duration());
@@ -241,10 +274,14 @@ impl Requester {
         let is_lossy = matches!(link, LinkState::Lossy | LinkState::LossyAndRead);
         let probe_at = (is_lossy && config.attributes.retry_count != 0).then(|| {
             let longest = if stall.retries == 0 { timeout } else { timeout / PROBES_PER_RETRY };
-            let due =
-                |last: Option<Time>, patience: &Patience| last.unwrap_or(since) + patience.duration(link).min(longest);
+            let due = |last: Option<Time>, patience: &Patience| {
+                last.unwrap_or(since).max(*peer_was_busy) + patience.duration(link).min(longest)
+            };
             if now >= due(stall.last_probe, patience) {
-                (*probe_due, stall.last_probe, stall.went_back) = (true, Some(now), false);
+                (*probe_due, stall.last_probe) = (true, Some(now));
+                if stall.repair == Repair::WentBack {
+                    stall.repair = Repair::ProbedSince;
+                }
                 patience.probed(now, self.acknowledged);
             }
             due(stall.last_probe, patience)

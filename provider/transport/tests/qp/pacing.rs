@@ -1,7 +1,9 @@
 //! How much a requester sends at once, and how soon it probes. The MTU is 256 and PSNs start at 0.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
+use softverbs_transport::Time;
 use softverbs_transport::qp::LinkState::*;
 use softverbs_transport::qp::*;
 use softverbs_wire::Service;
@@ -63,5 +65,45 @@ fn sixteen_senders_settle_on_what_one_small_buffer_holds() {
     for (sender, ..) in &mut pairs {
         let completed = sender.completed();
         assert!(!completed.is_empty() && completed.iter().all(|(_, status)| *status == Status::Success));
+    }
+}
+
+/// Runs ten READs of 50 packets, at 1% loss, against a responder like rxe on a slow machine: it answers every request in
+/// full and in turn, in bursts, and not at all until `pause` is over. Returns how many responses it was asked for.
+fn read_from_a_slow_responder(seed: u64, pause: Duration) -> usize {
+    const READS: usize = 10;
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let (mut a, mut b) = (Node::new(Service::Rc, Attributes { timeout: 15, ..attributes() }), Node::rc());
+    (0..READS).for_each(|_| a.post(Work::Read { from: remote(0) }, &[sge(0, 50 * MTU)]));
+    let (mut backlog, mut completed, mut asked_for) = (VecDeque::new(), Vec::new(), 0);
+    while completed.len() < READS {
+        let served = if a.now >= Time(0) + pause && rng.u8(..4) == 0 { backlog.len().min(2) } else { 0 };
+        let mut requests = a.exchange(&Vec::from_iter(backlog.drain(..served).filter(|_| rng.u8(..100) != 0)));
+        a.now = a.now + Duration::from_micros(100);
+        a.tick(Lossy);
+        requests.extend(a.output());
+        for request in requests {
+            let responses = b.exchange(&[request]);
+            asked_for += responses.len();
+            backlog.extend(responses);
+        }
+        completed.extend(a.completed());
+    }
+    assert!(completed.iter().all(|(_, status)| *status == Status::Success), "seed {seed}");
+    asked_for
+}
+
+#[test]
+fn the_responses_after_a_loss_draw_no_flood_of_repeated_reads() {
+    for seed in 0..20 {
+        let asked_for = read_from_a_slow_responder(seed, Duration::ZERO);
+        assert!(asked_for < 6 * 500, "seed {seed}: {asked_for} packets");
+    }
+}
+
+#[test]
+fn the_answers_to_old_probes_use_no_retry() {
+    for seed in 0..5 {
+        read_from_a_slow_responder(seed, Duration::from_millis(800));
     }
 }
