@@ -103,6 +103,7 @@ fn further() -> Vec<Named> {
     }
     let mckey = "stdbuf -oL mckey -m 239.77.0.1 -b OWN";
     let qperf = "qperf TARGET -cm1 -t 1 rc_lat rc_rdma_read_lat";
+    let qperf = Programs::new("qperf", Ready::TcpPort(19765), qperf, "rc_rdma_read_lat:\n    latency");
     all.extend([
         symmetric("ucmatose", "-b OWN", Ready::CmListener, "-s TARGET", "return status 0"),
         pair("rdma_server", "rdma_server -s OWN", Ready::CmListener, "rdma_client -s TARGET", "rdma_client: end 0"),
@@ -111,7 +112,7 @@ fn further() -> Vec<Named> {
         pair("mckey", mckey, Ready::Output("joined dgid"), &format!("{mckey} -s -C 2000"), "return status 0"),
         symmetric("rstream", "-T v -S 20000 -C 20", Ready::CmListener, "-s TARGET", "custom"),
         symmetric("riostream", "-T v -S 20000 -C 20", Ready::CmListener, "-s TARGET", "custom"),
-        endless(pair("qperf", "qperf", Ready::TcpPort(19765), qperf, "rc_rdma_read_lat:\n    latency")),
+        ("qperf".into(), Programs { endless: true, invites_early: true, ..qperf }),
         symmetric("fi_pingpong", "-p verbs -e msg -c -S 4096 -I 20", Ready::TcpPort(47592), "TARGET", "usec/xfer"),
     ]);
     all

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
-use softverbs_tests::{DEVICE, Finished, Host, Running, driver, workload};
+use softverbs_tests::{CProgram, DEVICE, Finished, Host, Running, driver, workload};
 
 use crate::Bench;
 use crate::remote::{Job, quote};
@@ -77,11 +77,21 @@ pub struct Programs {
     pub endless: bool,
     /// The initiator is to fail.
     pub refused: bool,
+    /// The target tells the initiator to connect before it listens, and an emulated one is too slow to win that race.
+    pub invites_early: bool,
 }
 
 impl Programs {
     pub fn new(target: &str, ready: Ready, initiator: &str, evidence: &'static str) -> Self {
-        Self { target: target.into(), ready, initiator: initiator.into(), evidence, endless: false, refused: false }
+        Self {
+            target: target.into(),
+            ready,
+            initiator: initiator.into(),
+            evidence,
+            endless: false,
+            refused: false,
+            invites_early: false,
+        }
     }
 }
 
@@ -199,6 +209,10 @@ impl Row {
 
     fn start_local(&self, host: &Host, command: &str, ready: Option<Ready>) -> Started {
         let mut program = host.run(command).options(&format!("--pcap {CAPTURE}"));
+        if ready.is_none() && matches!(self.work, Work::Stock(Programs { invites_early: true, .. })) {
+            let pause = host.compile(&CProgram::new("tests/c/late_connect.c").flag("-shared").flag("-fPIC"));
+            program = program.env("LD_PRELOAD", pause);
+        }
         if !self.gso {
             program = program.env("SOFTVERBS_GSO", "off");
         }
