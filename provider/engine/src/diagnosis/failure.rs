@@ -95,8 +95,7 @@ impl Story {
         };
         let (port, destination) = (&outlets.port, peer.envelope.destination);
         let peer_is_here = port.is_local(destination);
-        let may_be_misled =
-            destination.ip().is_loopback() && port.netdev.is_some() && !port.gids[0].gid.ip().is_loopback();
+        let may_be_misled = destination.ip().is_loopback() && port.faces_network();
         Some(Box::new(Story {
             own: QpReport::of(qp, 0),
             failure,

@@ -59,6 +59,11 @@ impl PortView {
         Ok(Self { gids: gid_table(netdev.as_ref(), &links, &addresses), netdev, local, guid: guid() })
     }
 
+    /// Whether `--netdev` names an interface that leads to other hosts.
+    pub fn faces_network(&self) -> bool {
+        self.netdev.is_some() && !self.gids.first().is_some_and(|main| main.gid.ip().is_loopback())
+    }
+
     pub fn is_local(&self, gid: Gid) -> bool {
         gid.ip().is_loopback() || self.local.binary_search(&gid).is_ok()
     }

@@ -104,8 +104,9 @@ fn has_device(id: &Id) -> bool {
 /// libfabric takes such a device to mean that loopback is the address to give its peers.
 fn is_held_back(id: &Id, view: &PortView) -> bool {
     let is_loopback = |gid: Gid| gid.ip().is_loopback();
-    let faces_network = view.netdev.is_some() && !view.gids.first().is_some_and(|main| is_loopback(main.gid));
-    faces_network && id.destination.is_none() && id.source.and_then(|source| source.host).is_some_and(is_loopback)
+    view.faces_network()
+        && id.destination.is_none()
+        && id.source.and_then(|source| source.host).is_some_and(is_loopback)
 }
 
 /// Reads and atomics are allowed only if the connection set resources aside for them.
