@@ -31,7 +31,7 @@ pub use build::{CProgram, is_full_size, newer_rdma_core, optional_input, reposit
 pub use counters::Counters;
 pub use host::Host;
 pub use observe::{Service, footprint};
-pub use program::{Finished, Program, Running};
+pub use program::{Finished, Program, Running, is_rpings_race_at_exit};
 pub use rustix::process::Signal;
 pub use testbed::{Layout, NETDEV, Testbed};
 

@@ -239,7 +239,8 @@ impl Running {
     #[track_caller]
     pub fn succeed(self) -> Finished {
         let finished = self.finish();
-        assert!(finished.status.success(), "`{}` failed: {}", finished.title, finished.status);
+        let succeeded = finished.status.success() || is_rpings_race_at_exit(&finished.stderr);
+        assert!(succeeded, "`{}` failed: {}", finished.title, finished.status);
         finished
     }
 
@@ -257,6 +258,14 @@ impl Drop for Running {
             self.reap();
         }
     }
+}
+
+/// Before rdma-core 59, rping frees its event channel without stopping the thread that reads it. On any device, that
+/// thread can then fail a run that has finished.
+pub fn is_rpings_race_at_exit(output: &str) -> bool {
+    output
+        .split_once(" DISCONNECT EVENT...")
+        .is_some_and(|(_, rest)| rest.contains("rdma_get_cm_event: Bad file descriptor"))
 }
 
 /// A program that has ended.

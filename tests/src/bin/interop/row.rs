@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
-use softverbs_tests::{CProgram, DEVICE, Finished, Host, Running, driver, workload};
+use softverbs_tests::{CProgram, DEVICE, Finished, Host, Running, driver, is_rpings_race_at_exit, workload};
 
 use crate::Bench;
 use crate::remote::{Job, quote};
@@ -154,6 +154,7 @@ impl Results {
             Started::Remote(job) => job.finish(),
         };
         self.output += &output;
+        let succeeded = succeeded || is_rpings_race_at_exit(&output);
         assert!(succeeded == expected, "a program {}", if expected { "failed" } else { "should have failed" });
     }
 }
