@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::io::Errno;
-use rustix::net::SocketAddrAny;
 use rustix::net::addr::SocketAddrStorage;
+use rustix::net::{SendFlags, SocketAddrAny, sendto};
 
 use crate::sys::{field, syscall};
 
@@ -49,6 +49,10 @@ impl Control {
     }
 
     pub fn send(&self, socket: BorrowedFd, to: SocketAddr, payload: &[u8]) -> Result<(), Errno> {
+        if self.len == 0 {
+            // The kernel has less to copy and check for this call.
+            return sendto(socket, payload, SendFlags::DONTWAIT, &to).map(drop);
+        }
         let to = SocketAddrAny::from(to);
         let mut payload = libc::iovec { iov_base: payload.as_ptr().cast_mut().cast(), iov_len: payload.len() };
         let header =
