@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
+use crate::counters::Counters;
 use crate::host::Host;
 use crate::namespace::{Namespace, Privilege};
 use crate::program::{Finished, Program, is_rpings_race_at_exit};
@@ -129,7 +130,7 @@ impl Testbed {
     #[track_caller]
     pub fn assert_link_used(&self, program: &Finished) {
         // Two threads that exit at once can leave no time for the counters.
-        if is_rpings_race_at_exit(&program.stderr) {
+        if is_rpings_race_at_exit(&program.stderr) && Counters::parse(&program.stderr).is_none() {
             return;
         }
         let counters = program.counters();
